@@ -1,0 +1,93 @@
+"""Programs written against the release keep working, and what it stored keeps opening."""
+
+import gzip
+import io
+import json
+import operator
+from importlib import import_module
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from normlib import lab
+from normlib.lab import __main__ as command_line
+from normlib.lab import bench, report
+from normlib.lab.experiments import EXPERIMENTS
+from tests.released import snapshot
+from tests.released.snapshot import STORED
+
+
+def stored(name):
+    return json.loads((STORED / f"{name}.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def pickles():
+    content = gzip.decompress((STORED / "pickles.pt.gz").read_bytes())
+    return torch.load(io.BytesIO(content), weights_only=False)
+
+
+def test_every_released_call_still_binds():
+    for name, old in stored("interface").items():
+        module, attribute = name.split(":")
+        value = operator.attrgetter(attribute)(import_module(module))
+        if old is None:
+            continue
+        new = snapshot.parameters(value)
+        positional = [p for p in old if p.startswith("POSITIONAL")]
+        assert new[: len(positional)] == positional, name
+        assert set(old) <= set(new), name
+        assert all("=" in p or p.startswith("VAR") for p in set(new) - set(old)), name
+
+
+def test_experiments_keep_their_arms_and_grid_points():
+    for name, old in stored("grids").items():
+        new = snapshot.grid(EXPERIMENTS[name])
+        for axis, points in old.items():
+            assert set(points) <= set(new[axis]), (name, axis)
+            assert len(points) > 1 or new[axis] == points  # callers may leave out a lone choice
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "list",
+        "run lstm --seeds 2 --text a --device cpu --out b --update-book",
+        "bench --device cpu --out b --update-book",
+    ],
+)
+def test_released_flags_parse(words):
+    assert callable(command_line._parser().parse_args(words.split()).command)
+
+
+@pytest.mark.parametrize("name", snapshot.MODELS)
+def test_a_pickle_and_a_state_dict_compute_what_they_did(pickles, name):
+    whole, state, x, y = pickles["models"][name]
+    fresh = snapshot.MODELS[name][0]().eval()
+    fresh.load_state_dict(state)
+    for model in (whole, fresh):
+        assert_close(snapshot.output(model, x), y, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", snapshot.EXPORTED)
+def test_an_exported_program_computes_what_it_did(pickles, name):
+    *_, x, y = pickles["models"][name]
+    assert_close(torch.export.load(STORED / f"{name}.pt2").module()(x), y)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("experiment", lab.Record), ("bench", bench.Benchmark)])
+def test_a_record_opens_whole(tmp_path, name, kind):
+    kind.load(STORED / f"{name}.json").save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == stored(name)
+
+
+def test_a_pickled_record_is_tabled_and_its_experiment_runs(pickles, tmp_path):
+    record = pickles["record"]
+    record.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == stored("experiment")
+    assert report.spread(record.values("a")) in report.table(record)
+    assert "python -m" not in record.source  # no command runs an experiment named "tiny"
+    assert pickles["experiment"].run().values("a", "loss") == pytest.approx(
+        record.values("a", "loss"), rel=1e-3
+    )
