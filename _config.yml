@@ -20,7 +20,7 @@ sphinx:
     - sphinx.ext.autodoc
     - sphinx.ext.napoleon
     - sphinx-mathjax-offline
-    - normlib.lab._sphinx
+    - normlib.lab._book
   recursive_update: true
   config:
     autodoc_typehints: none

@@ -2,15 +2,22 @@
 
 import argparse
 import dataclasses
+import math
+import runpy
+import shlex
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from normlib.lab import data
-from normlib.lab._experiment import file_stem
 from normlib.lab._notebook import choose_device
-from normlib.lab._record import BOOK
+from normlib.lab._running.experiment import Experiment
+from normlib.lab._running.folder import file_stem
+from normlib.lab._running.record import BOOK, Record
 from normlib.lab.experiments import EXPERIMENTS
+
+MAX_SEEDS = 1_000
 
 
 def _list(options: argparse.Namespace) -> None:
@@ -20,36 +27,106 @@ def _list(options: argparse.Namespace) -> None:
         print(f"{name:20} {kind:6} {runs:4} runs  {e.question}")
 
 
+def _declared(name: str) -> list[Experiment]:
+    """The book's experiment of that name, or all that a reader's file declares."""
+    if name in EXPERIMENTS:
+        return [EXPERIMENTS[name]]
+    if not name.endswith(".py"):
+        raise ValueError(
+            f"NAME must be a .py file or one of {', '.join(EXPERIMENTS)}, got {name!r}. "
+            "Check the spelling."
+        )
+    sys.path.insert(0, str(Path(name).resolve().parent))  # as `python FILE` would
+    try:
+        values = runpy.run_path(name).values()
+    except SyntaxError as error:
+        raise ValueError(
+            f"{name} must be Python saved as UTF-8, but reading it gave: {error}. Mend it."
+        ) from None
+    found = {id(value): value for value in values if isinstance(value, Experiment)}
+    own = [e for e in found.values() if e is not EXPERIMENTS.get(e.name)]
+    if not found:
+        raise ValueError(
+            f"the file must declare an experiment at its top level, and {name} has none. "
+            "Write: mine = lab.Experiment(...)"
+        )
+    return own or list(found.values())
+
+
+def _adjusted(experiment: Experiment, options: argparse.Namespace) -> Experiment:
+    """The experiment as the flags change it."""
+    changes: dict[str, Any] = {}
+    if options.seeds is not None:
+        if options.seeds > MAX_SEEDS:
+            raise ValueError(
+                f"--seeds must be at most {MAX_SEEDS:,}, got {options.seeds:,}. It counts "
+                "repeats of the whole grid, and is not itself a seed. Try 5."
+            )
+        changes["seeds"] = options.seeds
+    if options.steps is not None:
+        changes |= {"steps": options.steps, "checks": min(experiment.checks, max(options.steps, 0))}
+    if options.arms is not None:
+        if unknown := [arm for arm in options.arms if arm not in experiment.arms]:
+            raise ValueError(
+                f"--arms must be among {list(experiment.arms)}, got {unknown[0]!r}. "
+                "Put a name with spaces in quotes."
+            )
+        changes["arms"] = {arm: experiment.arms[arm] for arm in options.arms}
+    if options.text is not None:
+        usual = experiment.data()
+        if not isinstance(usual, data.Characters):
+            names = [name for name, e in EXPERIMENTS.items() if e.data is data.characters]
+            raise ValueError(
+                f"--text needs an experiment on text, got {experiment.name}, which reads "
+                f"{usual.name}. Choose one of: {', '.join(names)}."
+            )
+        context = usual.context if usual._context_given else None
+        characters = data.Characters(data.read_text(options.text), context)
+        changes["data"] = lambda: characters
+    return dataclasses.replace(experiment, **changes)
+
+
+def _command(options: argparse.Namespace) -> str:
+    """The command that repeats this run."""
+    words = ["python", "-m", "normlib.lab", "run", options.name]
+    for flag in ("seeds", "steps", "text", "device"):
+        if getattr(options, flag) is not None:
+            words += [f"--{flag}", str(getattr(options, flag))]
+    return shlex.join(words + (["--arms", *options.arms] if options.arms else []))
+
+
 def _run(options: argparse.Namespace) -> None:
     from normlib.lab import report
 
-    experiment = EXPERIMENTS[options.name]
-    if options.update_book and (options.text or options.seeds not in (None, experiment.seeds)):
-        raise ValueError(
-            "the book's records use its own text and seeds, got --text or --seeds with "
-            "--update-book. Leave one of them out."
-        )
-    if options.seeds is not None:
-        experiment = dataclasses.replace(experiment, seeds=options.seeds)
-    if options.text is not None:
-        if experiment.data is not data.characters:
-            names = [name for name, e in EXPERIMENTS.items() if e.data is data.characters]
-            raise ValueError(
-                f"--text needs an experiment on text, got {options.name}, which reads digits. "
-                f"Choose one of: {', '.join(names)}."
-            )
-        characters = data.Characters(data.read_text(options.text))
-        experiment = dataclasses.replace(experiment, data=lambda: characters)
-
-    record = experiment.run(out=options.out, device=options.device, progress=True)
-    stem = options.out / file_stem(record)
-    print(f"{experiment.question}\nMean ± standard deviation; seeds: {experiment.seeds}\n")
-    print(report.table(record, every_rate=True))
-    report.figure(record).savefig(f"{stem}.png", dpi=120)
-    print(f"\nRuns: {stem}.json\nPlot: {stem}.png")
     if options.update_book:
-        record.save(BOOK / f"{experiment.name}.json")
-        print(f"Replaced the book's record of {experiment.name}.")
+        book = EXPERIMENTS.get(options.name)
+        changed = options.text or options.arms or options.steps is not None
+        if book is None or changed or options.seeds not in (None, book.seeds):
+            raise ValueError(
+                "the book's records use its own text and seeds, arms and steps, got a change to "
+                "them with --update-book. Leave one of them out."
+            )
+    for experiment in [_adjusted(e, options) for e in _declared(options.name)]:
+        record = experiment._run(options.out, options.device, True, _command(options))
+        print(experiment.question or experiment.name)
+        _show(record)
+        stem = options.out / file_stem(record)
+        report.figure(record).savefig(f"{stem}.png", dpi=120)
+        print(f"\nRuns: {stem}.json\nPlot: {stem}.png")
+        if options.update_book:
+            record.save(BOOK / f"{experiment.name}.json")
+            print(f"Replaced the book's record of {experiment.name}.")
+
+
+def _show(record: Record) -> None:
+    from normlib.lab import report
+
+    def best_score(arm: str) -> float:
+        scores = (run.validation for setting, run in record.runs.items() if setting.arm == arm)
+        return math.inf if arm in record.leaking else min(scores, default=math.inf)
+
+    print(f"Mean ± standard deviation, and [95% interval]; seeds: {len(record.seeds)}\n")
+    print(report.table(record, every_rate=True, against=min(record.arms, key=best_score)))
 
 
 def _bench(options: argparse.Namespace) -> None:
@@ -75,7 +152,9 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run an experiment, or resume it")
     run.set_defaults(command=_run)
-    run.add_argument("name", choices=EXPERIMENTS, metavar="NAME", help="as `list` prints it")
+    run.add_argument("name", metavar="NAME", help="as `list` prints it, or a .py file of your own")
+    run.add_argument("--steps", type=int, metavar="N", help="train for N steps")
+    run.add_argument("--arms", nargs="+", metavar="ARM", help="run only these arms")
     run.add_argument("--seeds", type=int, metavar="N", help="use the seeds 0 to N - 1")
     run.add_argument(
         "--text",
@@ -84,6 +163,9 @@ def _parser() -> argparse.ArgumentParser:
         help=f"train on this text, of {data.MIN_CHARACTERS:,} characters to "
         f"{data.MAX_BYTES // 10**6} MB",
     )
+    table = commands.add_parser("table", help="print a record's table, even an unfinished one")
+    table.add_argument("file", type=Path, metavar="FILE", help="a .json file that `run` wrote")
+    table.set_defaults(command=lambda options: _show(Record.load(options.file)))
     bench = commands.add_parser("bench", help="check and time the fused kernels and their rivals")
     bench.set_defaults(command=_bench)
     for command in (run, bench):

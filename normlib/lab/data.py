@@ -1,6 +1,7 @@
 """The experiments' data: handwritten digits, and text as characters."""
 
 import codecs
+import copy
 import functools
 import hashlib
 import re
@@ -8,12 +9,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from normlib.lab._ngrams import ngram_losses
 from normlib.lab.text import corpus
+from normlib.reference._rules import is_integer
 
 Batch = tuple[Tensor, Tensor]
 
@@ -74,14 +77,19 @@ class Digits:
 
 
 class Characters:
-    """Windows of a text, by default Python's help. Its last two twentieths are held out.
+    """Windows of a text, by default ``text.corpus()``. Its last two twentieths are held out.
 
     Past the 1,023 commonest characters, the rest share one code.
+
+    Args:
+        context: The windows' length. By default it is 32, or in an experiment the ``context``
+            of the model, if it has one.
     """
 
     name, metric = "characters", "loss"
+    context, _context_given = CONTEXT, False
 
-    def __init__(self, text: str | None = None) -> None:
+    def __init__(self, text: str | None = None, context: int | None = None) -> None:
         text = corpus() if text is None else text
         counts = Counter(text)
         if len(text) < MIN_CHARACTERS or len(counts) < 2:
@@ -92,32 +100,60 @@ class Characters:
         common = sorted(character for character, _ in counts.most_common(MAX_CLASSES - 1))
         code = {character: index for index, character in enumerate(common)}
         codes = torch.tensor([code.get(c, len(code)) for c in text], device="cpu")
+        self.alphabet = "".join(common) + "\N{REPLACEMENT CHARACTER}"  # each code's character
         self.digest, self.classes = _digest(text.encode()), len(code) + 1
         share = len(text) // 20
         self.train, self.validation, self.test = codes.tensor_split([-2 * share, -share])
+        if context is not None:
+            self.context, self._context_given = self._checked(context), True
+
+    def _checked(self, context: int) -> int:
+        if not is_integer(context) or not 0 < context < len(self.test):
+            raise ValueError(
+                f"context must be whole and from 1 to {len(self.test) - 1:,}, to fit the held-out "
+                f"text, got {context!r}. Use a shorter context or a longer text."
+            )
+        return context
+
+    def _for_model(self, model: object) -> "Characters":
+        """The same text, in windows of the length that the model was built for."""
+        context = getattr(model, "context", None)
+        if self._context_given or not is_integer(context):
+            return self
+        fitted = copy.copy(self)
+        fitted.context = self._checked(cast(int, context))
+        return fitted
 
     def batches(self, size: int, seed: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(seed)
-        windows = self.train.unfold(0, CONTEXT + 1, 1)
+        windows = self.train.unfold(0, self.context + 1, 1)
         while True:
             rows = windows[torch.randint(len(windows), (size,), generator=generator, device="cpu")]
             yield rows[:, :-1], rows[:, 1:]
 
     def held_out(self, seed: int) -> tuple[Batch, Batch]:
-        def spread(codes: Tensor) -> Batch:
-            rows = codes.unfold(0, CONTEXT + 1, max(CONTEXT, len(codes) // 64))[:64]
+        """The validation text and the test text, each cut into as many windows as fit."""
+
+        def cut(codes: Tensor) -> Batch:
+            rows = codes.unfold(0, self.context + 1, self.context)
             return rows[:, :-1], rows[:, 1:]
 
-        return spread(self.validation), spread(self.test)
+        return cut(self.validation), cut(self.test)
+
+    def landmarks(self) -> dict[str, float]:
+        """The test loss of tables that count what follows the last 0, 1, 2 and 3 characters."""
+        windows = self.test.unfold(0, self.context + 1, self.context)
+        losses = ngram_losses(self.train.numpy(), windows.numpy(), self.classes, longest=4)
+        return dict(zip(("letters", "bigram", "trigram", "4-gram"), losses, strict=True))
 
 
 digits = functools.cache(Digits)
 characters = functools.cache(Characters)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | str) -> str:
     """A file's text, the same whichever Unicode form, byte-order mark and line ending it has."""
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise ValueError(

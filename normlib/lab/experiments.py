@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from torch.nn import Identity
+from torch.nn import Identity, LayerNorm
 
 from normlib.lab import data, layouts, models, plain
-from normlib.lab._experiment import Experiment
+from normlib.lab._running.experiment import Experiment
 
 _IMAGE = (1, 2, 3)  # height, width and channels
 _RECURRENT_ARMS = {
@@ -16,6 +16,26 @@ _RECURRENT_ARMS = {
     "RMSNorm": plain.RMSNorm,
     "pRMSNorm": plain.PartialRMSNorm,
 }
+_LENGTH_ARMS = {
+    "no norm": Identity,
+    "no norm, large gain": partial(plain.Gain, gain=2.0),
+    "LayerNorm": plain.LayerNorm,
+}
+
+_TEXT = {"rotary": True, "context": 64}
+_FOUR_LAYERS = partial(models.transformer, depth=4, **_TEXT)
+_SMALL = 8**-0.5  # 1/√(2L), for the 2L blocks of 4 layers
+_NORM_ARMS = {
+    "no norm": Identity,
+    "no norm, small gain": partial(plain.Gain, gain=_SMALL),
+    "LayerNorm": plain.LayerNorm,
+    "LayerNorm, small gain": partial(plain.LayerNorm, gain=_SMALL),
+    "RMSNorm": plain.RMSNorm,
+    "L2 norm": plain.L2Norm,
+}
+# Layouts all use one norm, so it can be torch's fast one.
+_WIDE = partial(layouts.build, norm=LayerNorm, heads=2, **_TEXT)
+_NARROW = partial(_WIDE, width=32, hidden=128)
 
 _ALL = [
     Experiment(
@@ -24,7 +44,7 @@ _ALL = [
         data=data.digits,
         model=models.mlp,
         arms={"no norm": Identity, "BatchNorm": plain.BatchNorm, "LayerNorm": plain.LayerNorm},
-        rates=[3e-4, 1e-3, 3e-3, 1e-2, 3e-2],
+        rates=[1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
         batches=[2, 4, 8, 32, 128],
         steps=lambda batch: 10 * 1024 // batch,  # 10 passes over the training set
     ),
@@ -39,35 +59,44 @@ _ALL = [
             "LayerNorm": partial(plain.LayerNorm, dims=_IMAGE),
             "RMSNorm": partial(plain.RMSNorm, dims=_IMAGE),
             "LayerNorm, per channel": partial(plain.LayerNorm, dims=(1, 2)),
+            "LayerNorm, per pixel": plain.LayerNorm,
         },
-        rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
+        rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1],
         steps=400,
     ),
     Experiment(
         "transformer",
         "Does a Transformer need a norm, and does it matter which?",
         data=data.characters,
-        model=models.transformer,
-        arms={
-            "no norm": Identity,
-            "no norm, small gain": partial(plain.Gain, gain=24**-0.5),  # 24 blocks
-            "LayerNorm": plain.LayerNorm,
-            "RMSNorm": plain.RMSNorm,
-            "L2 norm": plain.L2Norm,
-        },
-        rates=[3e-4, 1e-3, 3e-3, 1e-2, 3e-2],
+        model=_FOUR_LAYERS,
+        arms=_NORM_ARMS,
+        rates=[3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
         batches=[8],
-        steps=200,
+        steps=450,
+    ),
+    Experiment(
+        "transformer-long",
+        "Does that ranking survive five times the steps?",
+        data=data.characters,
+        model=_FOUR_LAYERS,
+        arms={arm: _NORM_ARMS[arm] for arm in ("no norm, small gain", "LayerNorm", "RMSNorm")},
+        rates=[3e-3, 1e-2, 3e-2],
+        batches=[8],
+        steps=2250,
+        seeds=3,
     ),
     Experiment(
         "partial",
         "How few entries can pRMSNorm train with?",
         data=data.characters,
-        model=models.transformer,
-        arms={f"k = {k}": partial(plain.PartialRMSNorm, k=k) for k in (1, 2, 4, 8, 16, 64)},
+        model=_FOUR_LAYERS,
+        arms={
+            **{f"k = {k}": partial(plain.PartialRMSNorm, k=k) for k in (1, 2, 4, 8, 16, 64)},
+            "k = 1, large eps": partial(plain.PartialRMSNorm, k=1, eps=0.25),
+        },
         rates=[1e-3, 3e-3, 1e-2, 3e-2],
         batches=[8],
-        steps=200,
+        steps=450,
     ),
     *(
         Experiment(
@@ -76,31 +105,48 @@ _ALL = [
             data=data.digits,
             model=model,
             arms=_RECURRENT_ARMS,
-            rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
+            rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1],
             steps=300,
             checks=30,
         )
         for name, model in [("an LSTM", models.lstm), ("a GRU", models.gru)]
     ),
+    *(
+        Experiment(
+            name,
+            f"How much does LayerNorm help an LSTM on sequences of {length}, by batch size?",
+            data=data.digits,
+            model=model,
+            arms=_LENGTH_ARMS,
+            rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
+            batches=[4, 32],
+            steps=300,
+        )
+        for name, length, model in [
+            ("short-sequences", 8, models.lstm),
+            ("long-sequences", 64, models.pixel_lstm),
+        ]
+    ),
     Experiment(
         "warm-up",
         "At which rates does each layout need warm-up?",
         data=data.characters,
-        model=partial(layouts.build, depth=6),
+        model=partial(_NARROW, depth=6),
         arms={"pre-norm": layouts.pre_norm, "post-norm": layouts.post_norm},
-        rates=[3e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3],
+        rates=[3e-4, 1e-3, 2e-3, 4e-3, 8e-3, 16e-3, 32e-3],
         warmups=[0, 25, 75, 200],
         batches=[8],
-        steps=300,
+        steps=500,
         seeds=3,
     ),
     Experiment(
         "depth",
         "Which layouts train at 24 layers?",
         data=data.characters,
-        model=partial(layouts.build, depth=24),
+        model=partial(_NARROW, depth=24),
         arms={
             "pre-norm": layouts.pre_norm,
+            "pre-norm, small start": layouts.small_start(layouts.pre_norm),
             "post-norm": layouts.post_norm,
             "DeepNorm": layouts.deep_norm,
             "sandwich": layouts.sandwich,
@@ -109,19 +155,23 @@ _ALL = [
         rates=[3e-4, 1e-3, 3e-3, 1e-2],
         warmups=[50],
         batches=[8],
-        steps=200,
+        steps=450,
         seeds=3,
     ),
     Experiment(
         "attention-residuals",
         "Does a learned mixture of layers beat their sum?",
         data=data.characters,
-        model=partial(layouts.build, depth=12),
-        arms={"pre-norm": layouts.pre_norm, "Attention Residuals": layouts.attention_residuals},
+        model=partial(_WIDE, depth=12),
+        arms={
+            "pre-norm": layouts.pre_norm,
+            "pre-norm, small start": layouts.small_start(layouts.pre_norm),
+            "Attention Residuals": layouts.attention_residuals,
+        },
         rates=[1e-3, 3e-3, 1e-2, 3e-2],
         warmups=[50],
         batches=[8],
-        steps=200,
+        steps=400,
     ),
 ]
 EXPERIMENTS = {experiment.name: experiment for experiment in _ALL}

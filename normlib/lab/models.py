@@ -4,15 +4,14 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from normlib.lab.plain import StepBatchNorm
-from normlib.lab.transformer import Transformer
+from normlib.lab.transformer import Norm, Transformer
 from normlib.nn import LayerNormGRU, LayerNormLSTM, PreNorm
-
-Norm = Callable[[int], nn.Module]
 
 
 def _apart(norm: Norm) -> Norm:
@@ -54,10 +53,14 @@ def cnn(norm: Norm, classes: int) -> nn.Module:
 
 
 class _Reader(nn.Module):
-    def __init__(self, layer: Callable[..., nn.Module], norm: Norm, classes: int) -> None:
+    def __init__(
+        self, layer: Callable[..., nn.Module], norm: Norm, classes: int, inputs: int = 8
+    ) -> None:
         super().__init__()
         # Digits have no padding, and the check for it would be on every arm's clock.
-        self.layer = layer(8, 48, batch_first=True, norm=_apart(norm), skip_leading_zeros=False)
+        self.layer = layer(
+            inputs, 48, batch_first=True, norm=_apart(norm), skip_leading_zeros=False
+        )
         self.head = nn.Linear(48, classes)
         self._clocked = [m for m in self.layer.modules() if isinstance(m, StepBatchNorm)]
 
@@ -72,11 +75,23 @@ def lstm(norm: Norm, classes: int) -> nn.Module:
     return _Reader(LayerNormLSTM, norm, classes)
 
 
+class _PixelReader(_Reader):
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = images.flatten(1)
+        # With one input feature, a norm of W x would keep only the pixel's sign.
+        return super().forward(torch.stack([pixels, 1 - pixels], dim=-1))
+
+
+def pixel_lstm(norm: Norm, classes: int) -> nn.Module:
+    """The same LSTM, reading a digit in 64 steps: each pixel p as the pair (p, 1 - p)."""
+    return _PixelReader(LayerNormLSTM, norm, classes, inputs=2)
+
+
 def gru(norm: Norm, classes: int) -> nn.Module:
     """A GRU of 48 units that reads a digit one row at a time."""
     return _Reader(LayerNormGRU, norm, classes)
 
 
-def transformer(norm: Norm, classes: int, depth: int = 12) -> nn.Module:
-    """A pre-norm character Transformer of width 64."""
-    return Transformer(depth, PreNorm, _apart(norm), vocabulary=classes)
+def transformer(norm: Norm, classes: int, depth: int = 12, **options: Any) -> nn.Module:
+    """A pre-norm character Transformer. The options, such as ``width``, go to ``Transformer``."""
+    return Transformer(depth, PreNorm, _apart(norm), vocabulary=classes, **options)

@@ -23,15 +23,15 @@ class Gain(nn.Module):
 
 
 class _Norm(nn.Module):
-    def __init__(self, width: int, dims: tuple[int, ...] = (-1,)) -> None:
+    def __init__(self, width: int, dims: tuple[int, ...] = (-1,), gain: float = 1.0) -> None:
         super().__init__()
         self.dims = dims
-        self.weight = nn.Parameter(torch.ones(width))
+        self.weight = nn.Parameter(torch.full((width,), float(gain)))
 
 
 class LayerNorm(_Norm):
-    def __init__(self, width: int, dims: tuple[int, ...] = (-1,)) -> None:
-        super().__init__(width, dims)
+    def __init__(self, width: int, dims: tuple[int, ...] = (-1,), gain: float = 1.0) -> None:
+        super().__init__(width, dims, gain)
         self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,13 +52,17 @@ class L2Norm(_Norm):
 
 
 class PartialRMSNorm(_Norm):
-    def __init__(self, width: int, p: float = 0.0625, k: int | None = None) -> None:
+    eps = EPS  # for pickles that have none
+
+    def __init__(
+        self, width: int, p: float = 0.0625, k: int | None = None, eps: float = EPS
+    ) -> None:
         super().__init__(width)
-        self.k = partial_size(width, p, k)
+        self.k, self.eps = partial_size(width, p, k), eps
 
     def forward(self, x: Tensor) -> Tensor:
         head = x[..., : self.k]
-        return x * ((head * head).mean(-1, keepdim=True) + EPS).rsqrt() * self.weight
+        return x * ((head * head).mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
 
 
 class BatchNorm(nn.Module):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,13 +10,40 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, NullLocator, ScalarFormatter
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from normlib.lab._record import Record
+from normlib.lab._running.record import Record
 from normlib.lab.plots import COLORS
 
 _LABELS = {"loss": "test loss", "error": "test error, %"}
 _SPARE = ["#882255", "#44AA99", "#999933", "#332288", "#CC6677", "#88CCEE"]
+
+
+class Difference(NamedTuple):
+    """A mean difference and its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        form = "+.3f" if self.high - self.low < 0.5 and abs(self.mean) < 2 else "+.1f"
+        return f"{self.mean:{form}} [{self.low:{form}}, {self.high:{form}}]"
+
+
+def paired(a: ArrayLike, b: ArrayLike) -> Difference:
+    """a - b, taken seed by seed, with Student's t interval for its mean."""
+    from scipy.stats import t
+
+    first, second = np.asarray(a), np.asarray(b)
+    if first.shape != second.shape or first.size < 2 or not np.isfinite([first, second]).all():
+        raise ValueError(
+            f"a paired difference needs finite scores from the same 2 or more seeds, got {first} "
+            f"and {second}. Run more seeds, or compare at a rate where neither arm diverged."
+        )
+    gaps = first - second
+    margin = t.ppf(0.975, gaps.size - 1) * gaps.std(ddof=1) / np.sqrt(gaps.size)
+    return Difference(*(float(gaps.mean() + step) for step in (0, -margin, margin)))
 
 
 def spread(values: ArrayLike) -> str:
@@ -28,30 +55,82 @@ def spread(values: ArrayLike) -> str:
     return f"{runs.mean():{form}}" + (f" ± {runs.std(ddof=1):{form}}" if len(runs) > 1 else "")
 
 
-def table(record: Record, *, every_rate: bool = False) -> str:
-    """Each arm at its best rate, or at every rate, with its time per step."""
-    settings = record.settings
+def table(record: Record, *, every_rate: bool = False, against: str | None = None) -> str:
+    """Each arm at its best rate, or at every rate, with its time per step.
+
+    Given an arm to compare ``against``, a last column has each best rate's paired difference.
+    """
+    rates = record.settings["rates"]
     varied = [name for name in ("batch", "warmup") if len(_axis(record, name)) > 1]
-    rows = [["", *varied, "rate", _LABELS[settings["metric"]], "ms per step"]]
+    header = ["", *varied, "rate", _LABELS[record.settings["metric"]], "ms per step"]
+    rows = [header + [f"minus {against}"] * (against is not None)]
+    at_edge = False
     for where, arm in itertools.product(_places(record), record.arms):
         best = record.best_rate(arm, **where)
         # A step's cost does not depend on the rate, so all of an arm's runs vote on it.
-        ms = np.median([record.values(arm, "ms", rate=r, **where) for r in settings["rates"]])
-        for rate in settings["rates"] if every_rate else [best]:
+        times = _finished([record.values(arm, "ms", rate=r, **where) for r in rates])
+        for rate in rates if every_rate else [best]:
             scores = record.values(arm, rate=rate, **where)
-            star = "* " if every_rate and rate == best and np.isfinite(scores).all() else ""
-            place = [str(where[name]) for name in varied]
-            rows.append([arm, *place, f"{star}{rate:g}", spread(scores), f"{ms:.2f}"])
+            chosen = rate == best and len(_finished(scores)) > 0 and not np.isinf(scores).any()
+            edge = chosen and len(rates) > 1 and rate in (min(rates), max(rates))
+            at_edge |= edge
+            row = [arm + " (sees the future)" * (arm in record.leaking)]
+            row += [str(where[name]) for name in varied]
+            row.append(f"{'! ' * edge}{'* ' * (every_rate and chosen)}{rate:g}")
+            row += [_score(scores), f"{np.median(times):.2f}" if len(times) else ""]
+            if against is not None:
+                rival = record.values(against, **where)
+                comparable = chosen and len(scores) > 1 and np.isfinite([scores, rival]).all()
+                row.append(str(paired(scores, rival)) if comparable and arm != against else "")
+            rows.append(row)
+
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["   ".join([arm.ljust(first), *map(str.rjust, cells, widths)]) for arm, *cells in rows]
-    return "\n".join(lines + ["* best on the validation set"] * every_rate)
+    lines = ["  ".join([arm.ljust(first), *map(str.rjust, cells, widths)]) for arm, *cells in rows]
+    if record.landmarks:
+        tables = ", ".join(f"{name} {loss:.2f}" for name, loss in record.landmarks.items())
+        lines.append(f"n-gram tables: {tables}")
+    lines += ["! at an end of the grid, so a better rate may lie beyond it"] * at_edge
+    lines += ["* best on the validation set"] * every_rate
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _finished(values: ArrayLike) -> NDArray[np.float64]:
+    runs = np.asarray(values)
+    return runs[~np.isnan(runs)]
+
+
+def _score(scores: NDArray[np.float64]) -> str:
+    finished = _finished(scores)
+    if len(finished) == len(scores) > 0:
+        return spread(scores)
+    return (
+        f"{spread(finished)} ({len(finished)} of {len(scores)} seeds)"
+        if len(finished)
+        else "not run"
+    )
+
+
+def landmarks(ax: Axes, record: Record) -> None:
+    """Draw the n-gram tables' losses that lie in the y range, with the trigram's always in it."""
+    if not record.landmarks:
+        return
+    low, high = ax.get_ylim()
+    trigram = record.landmarks["trigram"]
+    low, high = ax.set_ylim(min(low, trigram - 0.05), max(high, trigram + 0.05))
+    for name, loss in record.landmarks.items():
+        if low < loss < high:
+            ax.axhline(loss, color="black", linestyle=":", linewidth=1, zorder=0)
+            ax.text(1.01, loss, name, transform=ax.get_yaxis_transform(), va="center", size=10)
 
 
 def style(record: Record, arm: str) -> dict[str, Any]:
     """The book's colour for an arm. A variant, such as "LayerNorm, per channel", is dashed."""
     method, variant, _ = arm.partition(", ")
     color = COLORS.get(method) or _SPARE[record.arms.index(arm) % len(_SPARE)]
-    return {"color": color, "linestyle": "--" if variant else "-", "label": arm.replace("$", r"\$")}
+    label = arm.replace("$", r"\$") + " (sees the future)" * (arm in record.leaking)
+    variants = [name for name in record.arms if name.startswith(f"{method}, ")]
+    dashes = ("--", "-.")[variants.index(arm) % 2] if variant else "-"
+    return {"color": color, "linestyle": dashes, "label": label}
 
 
 def seeds(ax: Axes, x: Sequence[float], runs: ArrayLike, top: float = np.inf, **line: Any) -> None:
@@ -60,13 +139,16 @@ def seeds(ax: Axes, x: Sequence[float], runs: ArrayLike, top: float = np.inf, **
     On the upper edge, a triangle marks a score above ``top`` and a cross a run that diverged.
     """
     scores = np.asarray(runs)
+    if not scores.size:
+        return
     places = np.broadcast_to(np.asarray(x)[:, None], scores.shape)
     dots: dict[str, Any] = {"color": line["color"], "linestyle": "none"}
     ax.plot(x, scores.mean(1), **line)
     ax.plot(places.ravel(), scores.ravel(), marker="o", markersize=3.5, alpha=0.55, **dots)
     finite = np.isfinite(scores)
     edge: dict[str, Any] = {**dots, "transform": ax.get_xaxis_transform(), "clip_on": False}
-    marks = [("off the scale", "^", 0.94, finite & (scores > top)), ("diverged", "x", 1.0, ~finite)]
+    marks = [("off the scale", "^", 0.94, finite & (scores > top))]
+    marks.append(("diverged", "x", 1.0, np.isinf(scores)))
     for name, marker, height, off in marks:
         if off.any():
             ax.add_artist(Line2D(places[off], [height] * off.sum(), marker=marker, ms=8, **edge))
@@ -79,15 +161,17 @@ def seeds(ax: Axes, x: Sequence[float], runs: ArrayLike, top: float = np.inf, **
 def by_rate(
     ax: Axes, record: Record, arms: Sequence[str] = (), top: float = np.inf, **where: Any
 ) -> None:
-    """Each arm's test score against the learning rate."""
+    """Each arm's test score against the learning rate, and for text the n-gram tables'."""
     rates, arms = sorted(record.settings["rates"]), arms or record.arms
     scores = np.array([[record.values(arm, rate=r, **where) for r in rates] for arm in arms])
     if record.settings["metric"] == "error":
         percent_axis(ax)
     for arm, runs in zip(arms, scores, strict=True):
         seeds(ax, rates, runs, top, **style(record, arm))
-    if np.isfinite(top) and scores.min() < top:
-        ax.set_ylim(0.93 * scores.min(), top)
+    lowest = _finished(scores).min(initial=np.inf)
+    if lowest < top < np.inf:
+        ax.set_ylim(0.93 * lowest, top)
+    landmarks(ax, record)
     ax.set(xscale="log", xlabel="learning rate", ylabel=_LABELS[record.settings["metric"]])
     ax.set_xticks(rates, [f"{rate:g}" for rate in rates])
     ax.xaxis.set_minor_locator(NullLocator())
@@ -112,7 +196,7 @@ def rate_by_warmup(ax: Axes, record: Record, arm: str, low: float, high: float) 
         means.clip(low, high), shades, vmin=low, vmax=high, origin="lower", aspect="auto"
     )
     for (row, column), mean in np.ndenumerate(means):
-        text = f"{mean:.2f}" if np.isfinite(mean) else "diverged"
+        text = f"{mean:.2f}" if np.isfinite(mean) else "diverged" if mean > 0 else "not run"
         ink = "white" if mean > (low + high) / 2 else "black"
         ax.text(column, row, text, ha="center", va="center", color=ink, size=11)
     ax.set_xticks(range(len(rates)), [f"{rate:g}" for rate in rates])
@@ -127,11 +211,11 @@ def figure(record: Record) -> Figure:
     fig = Figure(figsize=(8, 0.6 + 3 * len(places)), layout="constrained")
     axes = fig.subplots(len(places), squeeze=False)[:, 0]
     losses = [run.loss for run in record.runs.values()]
-    top = 2 * min(losses) if record.settings["metric"] == "loss" else np.inf
+    top = 2 * min(losses, default=np.inf) if record.settings["metric"] == "loss" else np.inf
     for ax, where in zip(axes, places, strict=True):
-        by_rate(ax, record, top=top if max(losses) > top else np.inf, **where)
+        by_rate(ax, record, top=top if max(losses, default=0) > top else np.inf, **where)
         ax.set_title(f"batch {where['batch']}, {where['warmup']} warm-up steps")
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        ax.legend(loc="upper left", bbox_to_anchor=(1.14, 1), frameon=False)
     fig.suptitle(record.settings["name"])
     return fig
 

@@ -1,8 +1,11 @@
-"""Text to normalize: a few sentences, and the English prose that ships with Python."""
+"""Text to normalize: a few sentences, and the English prose in scikit-learn's docstrings."""
 
 import functools
+import re
 import zlib
-from pydoc_data.topics import topics
+from collections.abc import Iterator
+from importlib.metadata import distribution
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -36,10 +39,26 @@ def embed(
 
 @functools.cache
 def corpus() -> str:
-    """The paragraphs of Python's built-in help, each once. They vary with Python's version."""
-    paragraphs = (p for topic in topics.values() for p in topic.split("\n\n"))
-    prose = (p for p in paragraphs if p[:1].isalpha() and p.endswith("."))  # no tables or code
-    return " ".join(dict.fromkeys(" ".join(p.split()) for p in prose))
+    """The sentences in scikit-learn's docstrings, each once, in an order that mixes the topics.
+
+    They are read from its source files, so they depend on its version and not on Python's.
+    """
+    package = Path(str(distribution("scikit-learn").locate_file("sklearn")))
+    sentences: set[str] = set()
+    # Private files at the top vary by platform.
+    for path in [*package.glob("[a-z]*.py"), *package.glob("*/**/*.py")]:
+        if not {"tests", "externals", "_build_utils"} & set(path.relative_to(package).parts):
+            sentences.update(_sentences(path.read_text(encoding="utf-8")))
+    return " ".join(sorted(sentences, key=lambda s: (zlib.crc32(s.encode()), s)))
+
+
+def _sentences(source: str) -> Iterator[str]:
+    for docstring in source.split('"""')[1::2]:
+        # A blank line, an underline or a parameter's "name : type" ends a paragraph.
+        for paragraph in re.split(r"\n\s*\n|\n.*(?: : |---).*", docstring):
+            for sentence in re.split(r"(?<=\.) (?=[A-Z])", " ".join(paragraph.split())):
+                if re.fullmatch(r"[A-Z][A-Za-z0-9 ,.;:'()/-]{20,}\.", sentence):  # no code
+                    yield sentence
 
 
 def batch(size: int = 8, context: int = 32) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from normlib.lab import _contestants, bench, timing
+from normlib.lab import bench, timing
+from normlib.lab.bench import _contestants
 
 PAGE = Path(__file__).parents[2] / "chapters/reference/speed.md"
 SHAPES = [(512, 768), (4096, 768), (4096, 4096)]

@@ -1,7 +1,10 @@
 import dataclasses
+import re
+import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -10,12 +13,7 @@ from normlib.lab import __main__ as command_line
 from normlib.lab.__main__ import main
 from normlib.lab.experiments import EXPERIMENTS
 
-SHORT_LSTM = """
-import dataclasses, sys
-from normlib.lab.__main__ import EXPERIMENTS, main
-EXPERIMENTS["lstm"] = dataclasses.replace(EXPERIMENTS["lstm"], steps=30, rates=[0.01], seeds=2)
-main(sys.argv[1:])
-"""
+SHORT_LSTM = Path(__file__).with_name("short_lstm.py")
 
 
 @pytest.fixture
@@ -32,8 +30,8 @@ def test_list_names_every_experiment(capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(EXPERIMENTS)
 
 
-def test_a_killed_command_resumes(tmp_path):
-    command = [sys.executable, "-c", SHORT_LSTM, "run", "lstm", "--out", tmp_path]
+def test_a_killed_command_is_tabled_and_resumes(tmp_path, capsys):
+    command = [sys.executable, "-m", "normlib.lab", "run", SHORT_LSTM, "--out", tmp_path]
 
     def saved():
         return next((lab.Record.load(path).runs for path in tmp_path.glob("*.json")), {})
@@ -44,6 +42,8 @@ def test_a_killed_command_resumes(tmp_path):
         process.kill()
     before = saved()
     assert 2 <= len(before) < 12
+    main(["table", str(next(tmp_path.glob("*.json")))])
+    assert re.search("not run|1 of 2 seeds", capsys.readouterr().out) or len(before) == 6
 
     done = subprocess.run(command, capture_output=True, check=True)
     assert f"{len(before)}/12".encode() in done.stderr and b"ms per step" in done.stdout
@@ -61,6 +61,26 @@ def test_the_book_changes_only_when_asked(book, tmp_path):
     assert lab.Record.load(book / "warm-up.json") in records
 
 
+def test_flags_shorten_a_run_and_the_record_names_a_command_that_repeats_it(book, tmp_path):
+    main(["run", str(SHORT_LSTM), "--steps", "3", "--seeds", "1", "--arms", "no norm", "RMSNorm"])
+    (record,) = map(lab.Record.load, tmp_path.glob("normlib-runs/*.json"))
+    assert record.arms == ["no norm", "RMSNorm"] and record.settings["steps"] == [3]
+    command = shlex.split(record.source.splitlines()[0].removeprefix("Recorded by: "))
+    main([*command[3:], "--out", "again"])
+    (again,) = map(lab.Record.load, tmp_path.glob("again/*.json"))
+    assert again.settings == record.settings and again.runs.keys() == record.runs.keys()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"x = 1", "has none"), (b"def", "must be Python"), ("x = 1".encode("utf-16"), "UTF-8")],
+)
+def test_a_file_without_an_experiment_is_refused(book, tmp_path, content, words):
+    (tmp_path / "mine.py").write_bytes(content)
+    with pytest.raises(SystemExit, match=words):
+        main(["run", "mine.py"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -70,7 +90,13 @@ def test_the_book_changes_only_when_asked(book, tmp_path):
         ("warm-up --text taken", "is empty"),
         ("warm-up --out taken", "cannot use taken"),
         ("warm-up --seeds 2 --update-book", "its own text and seeds"),
+        ("warm-up --steps 9 --update-book", "arms and steps"),
+        ("warm-up --seeds 99999999999", "at most 1,000, got 99,999,999,999"),
+        ("warm-up --steps 0", "steps must be whole and at least 1, got 0"),
+        ("warm-up --arms pre", r"among \['pre-norm', 'post-norm'\], got 'pre'"),
         ("lstm --text taken", "reads digits"),
+        ("lsmt", "a .py file or one of .*lstm.*got 'lsmt'"),
+        ("missing.py", "cannot use .*missing.py"),
     ],
 )
 def test_bad_arguments_get_one_clear_line(book, tmp_path, arguments, words):

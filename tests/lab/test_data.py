@@ -1,10 +1,12 @@
 import codecs
+import math
 import unicodedata
 
 import pytest
 import torch
 
 from normlib.lab import data
+from normlib.lab.text import corpus
 
 TEXT = "Café au lait,\nПривет, 世界 🙂\n" * 100 + "end"
 
@@ -24,7 +26,7 @@ TEXT = "Café au lait,\nПривет, 世界 🙂\n" * 100 + "end"
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, raw):
     (tmp_path / "text").write_bytes(raw)
-    assert data.read_text(tmp_path / "text") == TEXT
+    assert data.read_text(tmp_path / "text") == data.read_text(str(tmp_path / "text")) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -70,3 +72,37 @@ def test_digits_are_split_without_overlap():
     parts = [next(batches) for _ in range(8)] + list(data.digits().held_out(seed=1))
     images = torch.cat([x for x, _ in parts])
     assert len(images) == len(images.unique(dim=0)) == 1797
+    assert [len(x) for x, _ in data.digits().held_out(seed=1)] == [256, 517]
+
+
+@pytest.mark.parametrize("context", [32, 64, 128])
+def test_all_the_held_out_text_is_scored_once(context):
+    text = data.characters(context=context)
+    for codes, (_, targets) in zip((text.validation, text.test), text.held_out(0), strict=True):
+        assert torch.equal(targets.flatten(), codes[1 : targets.numel() + 1])
+        assert targets.numel() >= max(20_000, len(codes) - context)
+
+
+@pytest.mark.parametrize("context", [0, 2.5, 100])
+def test_a_context_must_fit_the_text(context):
+    with pytest.raises(ValueError, match=f"from 1 to 99.*got {context}"):
+        data.Characters("ab" * 1000, context)
+
+
+def test_landmarks_agree_with_tables_counted_one_character_at_a_time():
+    text = corpus()[:3000]
+    characters, train = data.Characters(text, context=7), text[:2700]
+
+    def probability(history, character):
+        shorter = probability(history[1:], character) if history else 1 / characters.classes
+        n = len(history)
+        followers = [train[i + n] for i in range(len(train) - n) if train[i : i + n] == history]
+        kinds = len(set(followers))
+        if not followers:
+            return shorter
+        return (followers.count(character) + kinds * shorter) / (len(followers) + kinds)
+
+    windows = [text[start : start + 8] for start in range(2850, 2993, 7)]
+    for n, loss in enumerate(characters.landmarks().values()):
+        chances = [probability(w[max(t - n, 0) : t], w[t]) for w in windows for t in range(1, 8)]
+        assert loss == pytest.approx(-sum(map(math.log, chances)) / len(chances))

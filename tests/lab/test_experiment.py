@@ -1,15 +1,18 @@
 import dataclasses
 import json
 import math
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from normlib import lab
+from normlib import lab, nn
 from normlib.lab import data, models, plain, report
-from normlib.lab.experiments import EXPERIMENTS
+from normlib.lab._running import folder
 
 TINY = lab.Experiment(
     "tiny",
@@ -73,6 +76,9 @@ def test_a_run_is_adam_on_the_stated_schedule(device):
     assert result.loss == pytest.approx(cross_entropy(ours(x), y).item(), rel=1e-4)
     wrong = (model.cpu()(x).argmax(1) != y).sum().item()
     assert result.error == result.curve[-1] == pytest.approx(100 * wrong / 517)
+    x, y = data.digits().held_out(3)[0]
+    wrong = (model(x).argmax(1) != y).sum().item()
+    assert result.validation == result.validation_curve[-1] == pytest.approx(100 * wrong / 256)
 
 
 @pytest.mark.parametrize("model", [models.mlp, models.cnn, models.lstm, models.transformer])
@@ -93,7 +99,7 @@ def test_arms_share_weights_and_data_even_if_one_draws_numbers(model):
 
 def test_divergence_is_saved_and_shown(tmp_path):
     record = tiny(arms={"$broken^": Broken, "RMSNorm": plain.RMSNorm}).run(out=tmp_path)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.json")
     first = json.loads(path.read_text(), parse_constant=pytest.fail)["runs"][0]
     assert first["loss"] is None and first["diverged_at"] == 1
     assert np.isinf(record.values("$broken^", "curve")).all()
@@ -124,15 +130,124 @@ def test_more_seeds_resume_and_fewer_lose_nothing(tmp_path, trained):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"steps": 9}, {"batches": [16]}, {"arms": {"no norm": Doubling, "RMSNorm": plain.RMSNorm}}],
+    ("change", "new_runs"),
+    [
+        ({"steps": 9}, 8),
+        ({"batches": [16]}, 8),
+        ({"arms": {"no norm": Doubling, "RMSNorm": plain.RMSNorm}}, 4),  # edited code
+        ({"arms": {"new": Doubling, **TINY.arms}}, 4),
+        ({"rates": [1e-5, *TINY.rates]}, 4),
+        ({"warmups": [2, 0]}, 8),
+        ({"arms": {"RMSNorm": plain.RMSNorm}}, 0),
+    ],
 )
-def test_other_settings_are_never_mixed_in(tmp_path, trained, change):
+def test_a_change_trains_only_what_it_changes(tmp_path, trained, change, new_runs):
     TINY.run(out=tmp_path)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.json")
     before = path.read_bytes()
-    tiny(**change).run(out=tmp_path)
-    assert len(trained) == 16 and path.read_bytes() == before
+    resumed = tiny(**change).run(out=tmp_path)
+    assert len(trained) == 8 + new_runs and path.read_bytes() == before
+    for setting, run in tiny(**change).run().runs.items():
+        assert resumed.runs[setting].loss == pytest.approx(run.loss, rel=1e-5)
+
+
+def test_a_run_that_starts_and_ends_inside_another_loses_nothing(tmp_path, monkeypatch):
+    train, waiting = lab.Experiment.train, [tiny(seeds=3)]
+
+    def interrupted(self, *arguments, **options):
+        if "stop" not in options and waiting:
+            waiting.pop().run(out=tmp_path)
+        return train(self, *arguments, **options)
+
+    monkeypatch.setattr(lab.Experiment, "train", interrupted)
+    assert len(tiny(seeds=1).run(out=tmp_path).runs) == 4
+    (path,) = tmp_path.glob("*.json")
+    assert len(lab.Record.load(path).runs) == 12
+
+
+def test_writers_at_the_same_moment_lose_nothing(tmp_path):
+    whole = tiny(seeds=6).run()
+    parts = [lab.Record(whole.settings, {setting: run}) for setting, run in whole.runs.items()]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(partial(folder.merge, folder=tmp_path), parts))
+    (path,) = tmp_path.glob("*.json")
+    assert lab.Record.load(path).runs.keys() == whole.runs.keys()
+
+
+@pytest.mark.parametrize("finished", [0, 1, 5])
+def test_an_unfinished_record_is_tabled_and_drawn(finished, tmp_path):
+    whole = TINY.run()
+    record = lab.Record(whole.settings, dict(list(whole.runs.items())[:finished]))
+    table = report.table(record, every_rate=True, against="no norm")
+    assert table.count("not run") == {0: 4, 1: 3, 5: 0}[finished]
+    assert table.count("(1 of 2 seeds)") == {0: 0, 1: 0, 5: 3}[finished]
+    assert "diverged" not in table and "nan" not in table
+    report.figure(record).savefig(tmp_path / "plot.png")
+
+
+def test_a_paired_difference_by_hand():
+    # The gaps 1, 2 and 3 have mean 2 and deviation 1. Student's t for 2 degrees is 4.303.
+    margin = 4.303 / 3**0.5
+    difference = report.paired([11, 52, 93], [10, 50, 90])
+    assert difference == pytest.approx((2, 2 - margin, 2 + margin), abs=1e-3)
+    for a, b in [([1], [2]), ([1, 2], [1, 2, 3]), ([1, math.inf], [1, 2])]:
+        with pytest.raises(ValueError, match="finite scores from the same 2 or more seeds"):
+            report.paired(a, b)
+
+
+class Peeking(torch.nn.Identity):
+    def forward(self, x):
+        return x + x.roll(-1, dims=1)
+
+
+SMALL = partial(models.transformer, depth=1, width=8)
+
+
+def test_an_arm_that_sees_the_future_is_named_and_marked(tmp_path):
+    arms = {
+        "honest": plain.RMSNorm,
+        "dropout": lambda width: torch.nn.Dropout(0.5),
+        "peeks": Peeking,
+        "over time": partial(plain.LayerNorm, dims=(1, 2)),
+        "in training": plain.BatchNorm,
+    }
+    experiment = tiny(data=data.characters, model=SMALL, arms=arms, rates=[0.01], seeds=1, checks=0)
+    for _ in ("run", "resumed"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            record = experiment.run(out=tmp_path)
+        assert [str(w.message).split("'")[1] for w in caught] == list(arms)[2:]
+    table = report.table(record)
+    assert ["sees the future" in row for row in table.splitlines()[1:6]] == [0, 0, 1, 1, 1]
+    assert f"trigram {data.characters().landmarks()['trigram']:.2f}" in table
+    assert "trigram" in [label.get_text() for label in report.figure(record).axes[0].texts]
+
+
+def test_the_look_for_a_leak_leaves_the_scored_model():
+    experiment = tiny(data=data.characters, model=SMALL, arms={"a": plain.BatchNorm}, checks=0)
+    model, result = experiment.train("a")
+    assert result.loss == pytest.approx(model.loss(*data.characters().held_out(0)[1]).item(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "length"),
+    [
+        (data.characters, {}, 32),
+        (data.characters, {"context": 128}, 128),
+        (partial(data.characters, context=16), {"context": 128}, 16),
+    ],
+)
+def test_a_model_trains_and_is_scored_on_its_context(source, options, length):
+    seen = set()
+
+    def watched(width):
+        norm = nn.RMSNorm(width)
+        norm.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].shape[1]))
+        return norm
+
+    model = partial(SMALL, **options)
+    record = tiny(data=source, model=model, arms={"a": watched}, seeds=1, steps=2, checks=0).run()
+    assert seen == {length} == {record.settings["context"]}
 
 
 @pytest.mark.parametrize(
@@ -145,7 +260,7 @@ def test_other_settings_are_never_mixed_in(tmp_path, trained, change):
 )
 def test_a_damaged_file_is_named_and_kept(tmp_path, damage, words):
     TINY.run(out=tmp_path)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.json")
     path.write_text(text := damage(path.read_text()))
     with pytest.raises(ValueError, match=words):
         TINY.run(out=tmp_path)
@@ -176,31 +291,3 @@ def test_a_record_of_format_1_opens_whole(tmp_path, encoding):
     assert record.values("a").tolist() == [2.5, math.inf]
     record.save(tmp_path / "new.json")
     assert json.loads((tmp_path / "new.json").read_text()) == json.loads(FORMAT_1)
-
-
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_the_books_record_is_complete_and_replays(name):
-    experiment, record = EXPERIMENTS[name], lab.recorded(name)
-    declared = experiment._settings(torch.device("cpu"))
-    assert list(experiment.arms) == record.arms
-    for key in ("rates", "batches", "warmups", "steps", "checks", "method"):
-        assert declared[key] == record.settings[key], key
-    grid = experiment.arms, experiment.rates, experiment.batches, experiment.warmups
-    assert len(record.runs) == math.prod(map(len, grid)) * experiment.seeds
-
-    if declared["data_hash"] != record.settings["data_hash"]:
-        pytest.skip(f"the record's text is Python {record.settings['versions']['python']}'s help")
-    corner = min(experiment.rates), max(experiment.batches), max(experiment.warmups)
-    stored = {arm: record.runs[arm, *corner, 0] for arm in experiment.arms}
-    # An arm that trains badly can be chaotic, and part from another CPU's run at once.
-    # So the best arm replays all 20 steps, and those not far behind it their first.
-    best = min(stored, key=lambda arm: stored[arm].validation)
-    for arm, run in stored.items():
-        if run.validation > 1.5 * stored[best].validation:
-            continue
-        steps = 20 if arm == best else 1
-        _, result = experiment.train(
-            arm, corner[0], batch=corner[1], warmup=corner[2], seed=0, device="cpu", stop=steps
-        )
-        assert len(run.first_losses) == 20
-        np.testing.assert_allclose(result.first_losses, run.first_losses[:steps], 1e-3, err_msg=arm)

@@ -57,6 +57,7 @@ def N(x):
     ("layout", "block", "shrink"),
     [
         (layouts.pre_norm, lambda f, x: x + f(N(x)), 1),
+        (layouts.small_start(layouts.pre_norm), lambda f, x: x + f(N(x)), 4),
         (layouts.post_norm, lambda f, x: N(x + f(x)), 1),
         (layouts.sandwich, lambda f, x: x + N(f(N(x))), 1),
         (layouts.branch_output, lambda f, x: x + N(f(x)), 1),

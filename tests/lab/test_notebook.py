@@ -2,7 +2,7 @@ import pytest
 
 from normlib import lab
 from normlib.lab import diagrams
-from normlib.lab._sphinx import fingerprint
+from normlib.lab._book import fingerprint
 
 
 def test_exercise_waits_passes_or_fails(capsys):

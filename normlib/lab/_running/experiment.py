@@ -1,9 +1,8 @@
 """An experiment as a declaration, and the loop that runs it and resumes it."""
 
-import hashlib
 import itertools
-import json
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
@@ -13,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from normlib.lab import _machine, _notebook, _training
+from normlib.lab import _notebook
 from normlib.lab._notebook import choose_device
-from normlib.lab._record import Record
-from normlib.lab._training import Result, Setting
-from normlib.lab.data import Data
+from normlib.lab._running import folder, machine, training
+from normlib.lab._running.record import Record
+from normlib.lab._running.training import Result, Setting
+from normlib.lab.data import Characters, Data
 from normlib.reference._rules import is_integer
 
 
@@ -98,49 +98,63 @@ class Experiment:
             _notebook.seed() if seed is None else seed,
         )
         data = self.data()
-        return _training.train(
+        return training.train(
             lambda: self.model(self.arms[arm], data.classes),
-            *(data, setting, self._steps(setting.batch), choose_device(device), self.checks, stop),
+            data=data,
+            setting=setting,
+            steps=self._steps(setting.batch),
+            device=choose_device(device),
+            checks=self.checks,
+            stop=stop,
         )
 
     def run(
         self, *, out: Path | str | None = None, device: str | None = None, progress: bool = False
     ) -> Record:
-        """Train the whole grid. With a folder ``out``, save each run there and resume from it."""
+        """Train the whole grid. With a folder ``out``, save each run there and resume from it.
+
+        Warns if an arm on text can see the character that it has to predict.
+        """
+        return self._run(out, device, progress, command=None)
+
+    def _run(
+        self, out: Path | str | None, device: str | None, progress: bool, command: str | None
+    ) -> Record:
         from tqdm import tqdm
 
-        settings = self._settings(choose_device(device))
-        kept, path = Record(settings, {}), None
+        kept = Record({**self._settings(choose_device(device)), "command": command}, {})
         if out is not None:
-            settings["arms"] = {arm: self._fingerprint(arm, device) for arm in self.arms}
-            path = Path(out) / f"{file_stem(kept)}.json"
-            kept = Record.load(path) if path.exists() else kept
-            if kept.settings != settings:
-                raise ValueError(
-                    f"{path} must hold runs of these settings, but it has been edited. "
-                    "Move it away, or choose another folder."
-                )
-            kept.save(path)  # an unwritable folder should fail before the first run
+            kept.settings["arms"] = {arm: self._fingerprint(arm, device) for arm in self.arms}
+            folder.borrow(kept, Path(out))
+            folder.merge(kept, Path(out))  # an unwritable folder should fail before the first run
 
         # Arms take turns, so that a change in the machine's speed falls on all of them.
         grid = itertools.product(
-            range(self.seeds), *(settings[name] for name in ("warmups", "batches", "rates", "arms"))
+            range(self.seeds),
+            *(kept.settings[axis] for axis in ("warmups", "batches", "rates", "arms")),
         )
         wanted = [Setting(*point[::-1]) for point in grid]
         missing = [setting for setting in wanted if setting not in kept.runs]
-        if progress:
-            done = len(wanted) - len(missing)
-            missing = tqdm(missing, self.name, len(wanted), initial=done, unit="run", mininterval=1)
-        for setting in missing:
-            _, kept.runs[setting] = self.train(**setting._asdict(), device=device)
-            if path is not None:
-                kept.save(path)
-        kept = kept if path is None else Record.load(path)
-        return Record(settings, {setting: kept.runs[setting] for setting in wanted})
+        done = len(wanted) - len(missing)
+        bar = {"initial": done, "unit": "run", "mininterval": 1, "disable": not progress}
+        for setting in tqdm(missing, self.name, len(wanted), **bar):
+            if setting not in kept.runs:  # another process may have finished it meanwhile
+                _, kept.runs[setting] = self.train(**setting._asdict(), device=device)
+                if out is not None:
+                    folder.merge(kept, Path(out))
+
+        record = Record(kept.settings, {setting: kept.runs[setting] for setting in wanted})
+        for arm in record.leaking:
+            warnings.warn(
+                f"the arm {arm!r} sees the future: changing later characters moves its earlier "
+                "predictions, so its loss means nothing. audit.find_leaks names the module.",
+                stacklevel=3,
+            )
+        return record
 
     def _settings(self, device: torch.device) -> dict[str, Any]:
-        data = self.data()
-        return {
+        data, first_arm = self.data(), next(iter(self.arms.values()))
+        settings = {
             "name": self.name,
             "data": data.name,
             "data_hash": data.digest,
@@ -151,27 +165,24 @@ class Experiment:
             "warmups": [int(warmup) for warmup in self.warmups],
             "steps": [int(self._steps(batch)) for batch in self.batches],
             "checks": self.checks,
-            "method": _training.METHOD,
+            "method": training.METHOD,
             "device": device.type,
-            "hardware": _machine.hardware(device),
-            "versions": _machine.versions(),
+            "hardware": machine.hardware(device),
+            "versions": machine.versions(),
         }
+        if isinstance(data, Characters):
+            with training.isolated(0, device):
+                text = data._for_model(self.model(first_arm, data.classes))
+            settings["context"] = int(text.context)
+            settings["landmarks"] = {n: round(loss, 4) for n, loss in text.landmarks().items()}
+        return settings
 
     def _fingerprint(self, arm: str, device: str | None) -> str:
         """A hash of how an arm behaves for three steps, so that edited code starts afresh."""
-        model, result = self.train(arm, seed=0, device=device, stop=3)
+        model, result = self.train(arm, 1e-3, warmup=0, seed=0, device=device, stop=3)
         digits = 9 if choose_device(device).type == "cpu" else 4  # a GPU's sums vary in order
         losses = [f"{loss:.{digits}g}" for loss in (*result.first_losses, result.loss)]
-        return _hash([[type(module).__name__ for module in model.modules()], losses])
-
-
-def file_stem(record: Record) -> str:
-    """A name that no record of other settings shares."""
-    return f"{record.settings['name']}-{_hash(record.settings)}"
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:10]
+        return folder.short_hash([[type(module).__name__ for module in model.modules()], losses])
 
 
 def _check_counts(name: str, values: Sequence[int], least: int) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normlib.lab._machine import read_record, write_whole
-from normlib.lab._training import Result, Setting
+from normlib.lab._running.machine import read_record, write_whole
+from normlib.lab._running.training import Result, Setting
 
 FORMAT = 1
-BOOK = Path(__file__).with_name("records")
+BOOK = Path(__file__).parents[1] / "records"
 
 
 @dataclass(repr=False)
@@ -33,11 +33,25 @@ class Record:
         return sorted({setting.seed for setting in self.runs})
 
     @property
+    def landmarks(self) -> dict[str, float]:
+        """For text, the test loss of n-gram tables. Otherwise empty."""
+        return self.settings.get("landmarks", {})
+
+    @property
+    def leaking(self) -> list[str]:
+        """The arms that saw the future in some run, and whose scores therefore mean nothing."""
+        found = {setting.arm for setting, run in self.runs.items() if run.sees_future}
+        return [arm for arm in self.arms if arm in found]
+
+    @property
     def source(self) -> str:
-        """The command and the machine that made the record."""
+        """The command, if there was one, and the machine that made the record."""
+        name = self.settings["name"]
+        usual = f"python -m normlib.lab run {name}" if name in _book_names() else None
+        command = self.settings.get("command", usual)
+        origin = f"Recorded by: {command}" if command else f"Recorded from Python: {name}"
         return (
-            f"Recorded by: python -m normlib.lab run {self.settings['name']}\n"
-            f"{len(self.seeds)} seeds; {self.settings['hardware']}; "
+            f"{origin}\n{len(self.seeds)} seeds; {self.settings['hardware']}; "
             f"torch {self.settings['versions']['torch']}"
         )
 
@@ -52,22 +66,28 @@ class Record:
     ) -> NDArray[np.float64]:
         """One result for each seed: by default the test metric, at the arm's best rate.
 
-        ``what`` may also be "loss", "error", "validation", "ms" or "curve".
+        ``what`` may also be "loss", "error", "validation", "ms", "curve" or "validation_curve".
+        In an unfinished record, a seed that has not run gives NaN.
         """
         rate = self.best_rate(arm, batch=batch, warmup=warmup) if rate is None else rate
-        place = [
-            self._choose(name, value)
-            for name, value in [("arms", arm), ("rates", rate), ("batches", batch)]
-        ]
-        place.append(self._choose("warmups", warmup))
-        runs = [self.runs[Setting._make([*place, seed])] for seed in self.seeds]
-        return np.array([getattr(run, what or self.settings["metric"]) for run in runs])
+        place = (
+            self._choose("arms", arm),
+            self._choose("rates", rate),
+            self._choose("batches", batch),
+            self._choose("warmups", warmup),
+        )
+        what = what or self.settings["metric"]
+        runs = [self.runs.get(Setting(*place, seed)) for seed in self.seeds]
+        absent = [math.nan] * self.settings.get("checks", 0) if "curve" in what else math.nan
+        return np.array([absent if run is None else getattr(run, what) for run in runs])
 
     def best_rate(self, arm: str, *, batch: int | None = None, warmup: int | None = None) -> float:
         """The rate with the best mean score on the validation set, which is never reported."""
 
-        def score(rate: float) -> float:
-            return self.values(arm, "validation", rate=rate, batch=batch, warmup=warmup).mean()
+        def score(rate: float) -> tuple[bool, float]:
+            scores = self.values(arm, "validation", rate=rate, batch=batch, warmup=warmup)
+            finished = scores[~np.isnan(scores)]
+            return (False, finished.mean()) if len(finished) else (True, 0)
 
         return min(self.settings["rates"], key=score)
 
@@ -81,16 +101,18 @@ class Record:
             )
         return value
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path | str) -> None:
         """Write JSON with one run on a line. A score that is not finite is null."""
         rows = []
         for setting, result in self.runs.items():
             fields = {k: _plain(v) for k, v in dataclasses.asdict(result).items() if v != []}
+            if not result.sees_future:
+                del fields["sees_future"]
             if setting.seed:
                 fields.pop("first_losses", None)
             rows.append(json.dumps({**setting._asdict(), **fields}, separators=(",", ":")))
         head = json.dumps({"format": FORMAT, "settings": self.settings, "seeds": self.seeds})
-        write_whole(path, head[:-1] + ', "runs": [\n' + ",\n".join(rows) + "\n]}\n")
+        write_whole(Path(path), head[:-1] + ', "runs": [\n' + ",\n".join(rows) + "\n]}\n")
 
     @classmethod
     def load(cls, path: Path | str) -> "Record":
@@ -99,10 +121,14 @@ class Record:
 
 def recorded(name: str) -> Record:
     """The book's record of an experiment."""
-    names = sorted(path.stem for path in BOOK.glob("*.json"))
+    names = _book_names()
     if name not in names:
         raise ValueError(f"the book has records of {names}, got {name!r}. Choose one of those.")
     return Record.load(BOOK / f"{name}.json")
+
+
+def _book_names() -> list[str]:
+    return sorted(path.stem for path in BOOK.glob("*.json"))
 
 
 def _plain(value: Any) -> Any:
@@ -118,12 +144,14 @@ def _run(row: dict[str, Any]) -> tuple[Setting, Result]:
         return math.inf if value is None else float(value)
 
     result = Result(
-        number(row["validation"]),
-        number(row["loss"]),
-        number(row["error"]),
-        number(row["ms"]),
-        row["diverged_at"],
-        [number(value) for value in row.get("curve", [])],
-        row.get("first_losses", []),
+        validation=number(row["validation"]),
+        loss=number(row["loss"]),
+        error=number(row["error"]),
+        ms=number(row["ms"]),
+        diverged_at=row["diverged_at"],
+        curve=[number(value) for value in row.get("curve", [])],
+        first_losses=row.get("first_losses", []),
+        validation_curve=[number(value) for value in row.get("validation_curve", [])],
+        sees_future=row.get("sees_future", False),
     )
     return Setting._make(row[name] for name in Setting._fields), result

@@ -2,19 +2,21 @@
 
 import contextlib
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normlib.lab.data import Batch, Data
+from normlib.lab.data import Batch, Characters, Data
 
 REPLAYED = 20  # the number of training losses that a run keeps
-METHOD = "Adam (0.9, 0.98); linear warm-up; linear decay over the last quarter; one thread"
+METHOD = (
+    "Adam (0.9, 0.98); linear warm-up; linear decay over the last quarter; one thread; "
+    "scored on all held-out data; mean step time, as CPU time on a CPU"
+)
 
 
 class Setting(NamedTuple):
@@ -32,14 +34,19 @@ class Result:
     validation: float = math.inf
     loss: float = math.inf
     error: float = math.inf
-    ms: float = math.nan  # the median time of a step
+    ms: float = math.nan  # the mean time of a step
     diverged_at: int | None = None
     curve: list[float] = field(default_factory=list)  # the test metric at even intervals
     first_losses: list[float] = field(default_factory=list)
+    validation_curve: list[float] = field(default_factory=list)
+    sees_future: bool = False  # a later character moved an earlier prediction
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Result()), **state)  # an older pickle lacks some fields
 
 
 @contextlib.contextmanager
-def _isolated(seed: int, device: torch.device) -> Iterator[None]:
+def isolated(seed: int, device: torch.device) -> Iterator[None]:
     """One thread, which repeats and times best at this size, and private random numbers."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -56,13 +63,40 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _evaluate(model: nn.Module, batch: Batch, device: torch.device) -> dict[str, float]:
-    x, targets = (t.to(device) for t in batch)
-    logits = model.eval()(x)
-    loss = _loss(logits, targets).item()
+def _evaluate(model: nn.Module, held_out: Batch, device: torch.device) -> dict[str, float]:
+    inputs, targets = held_out
+    rows = max(1, 2048 // targets[0].numel())  # in parts, so that a long text fits in memory
+    loss = wrong = 0.0
+    model.eval()
+    for x, y in zip(inputs.split(rows), targets.to(device).split(rows), strict=True):
+        logits = model(x.to(device))
+        loss += _loss(logits, y).item() * y.numel()
+        wrong += (logits.argmax(-1) != y).sum().item()
     if not math.isfinite(loss):
         return {"loss": math.inf, "error": math.inf}
-    return {"loss": loss, "error": 100 * (logits.argmax(-1) != targets).float().mean().item()}
+    return {"loss": loss / targets.numel(), "error": 100 * wrong / targets.numel()}
+
+
+@torch.no_grad()
+def _sees_future(model: nn.Module, codes: Tensor, classes: int) -> bool:
+    """Whether changing the end of each window moves a prediction before it, in either mode."""
+    cut = codes.shape[1] // 2 | 1  # odd, so that it splits a model's own groups of tokens
+    changed = torch.cat([codes[:, :cut], (codes[:, cut:] + 1) % classes], dim=1)
+    state = {name: value.clone() for name, value in model.named_buffers()}
+
+    def early_logits(x: Tensor) -> Tensor:
+        torch.manual_seed(0)  # the same dropout for both inputs
+        logits = model(x)[:, :cut]
+        for name, value in state.items():
+            model.get_buffer(name).copy_(value)
+        return logits
+
+    for training in (False, True):
+        model.train(training)
+        before, after = early_logits(codes), early_logits(changed)
+        if (before - after).abs().max() > 1e-4 * before.abs().max():
+            return True
+    return False
 
 
 def rate_factor(step: int, steps: int, warmup: int) -> float:
@@ -80,9 +114,13 @@ def train(
     stop: int | None = None,
 ) -> tuple[nn.Module, Result]:
     """Train for ``steps`` steps, or the first ``stop`` of them, testing ``checks`` times."""
-    with _isolated(setting.seed, device):
+    # CPU time leaves out whatever else the machine is doing. A GPU's work does not show in it.
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    with isolated(setting.seed, device):
         with torch.device("cpu"):  # so that a seed gives the same weights on every device
             model = build()
+        if isinstance(data, Characters):
+            data = data._for_model(model)
         model.to(device)
         optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
         batches = data.batches(setting.batch, setting.seed)
@@ -93,7 +131,7 @@ def train(
 
         for step in range(1, min(steps, stop or steps) + 1):
             x, targets = (t.to(device) for t in next(batches))
-            start = time.perf_counter()
+            start = clock()
             optimizer.param_groups[0]["lr"] = setting.rate * rate_factor(
                 step, steps, setting.warmup
             )
@@ -102,7 +140,7 @@ def train(
             loss.backward()
             optimizer.step()
             value = loss.item()  # also waits for a GPU to finish
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
             if not math.isfinite(value):
                 result.diverged_at = step
                 break
@@ -110,13 +148,18 @@ def train(
                 result.first_losses.append(value)
             if step in marks:
                 result.curve.append(_evaluate(model, test, device)[data.metric])
+                result.validation_curve.append(_evaluate(model, validation, device)[data.metric])
                 model.train()
         else:
             scores = _evaluate(model, test, device)
             result.loss, result.error = scores["loss"], scores["error"]
             result.validation = _evaluate(model, validation, device)[data.metric]
             result.diverged_at = None if math.isfinite(result.loss) else len(times)
+            result.sees_future = isinstance(data, Characters) and _sees_future(
+                model, x, data.classes
+            )
 
-    result.curve += [math.inf] * (checks - len(result.curve))
-    result.ms = 1000 * statistics.median(times)
+    for curve in (result.curve, result.validation_curve):
+        curve += [math.inf] * (checks - len(curve))
+    result.ms = 1000 * sum(times) / len(times)
     return model.eval(), result

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from normlib.lab import _contestants, _machine, timing
-from normlib.lab._contestants import FIRST
-from normlib.lab._record import BOOK
+from normlib.lab import timing
+from normlib.lab._running import machine
+from normlib.lab._running.record import BOOK
+from normlib.lab.bench import _contestants
+from normlib.lab.bench._contestants import FIRST
 
 FORMAT = 1
 SHAPES = [(1, 4096), (512, 768), (4096, 768), (40960, 768), (4096, 4096)]
@@ -74,11 +76,11 @@ class Benchmark:
 
     def save(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT, **asdict(self)}).replace("}, {", "},\n{")
-        _machine.write_whole(path, text + "\n")
+        machine.write_whole(path, text + "\n")
 
     @classmethod
     def load(cls, path: Path | str) -> "Benchmark":
-        return _machine.read_record(
+        return machine.read_record(
             path, FORMAT, lambda s: cls(s["settings"], s["norms"], s["steps"])
         )
 
@@ -110,7 +112,7 @@ def run(
     compiled = compiled and any(map(shutil.which, ("g++", "clang++", "cl")))  # Inductor needs one
     settings = {
         "device": device.type,
-        "hardware": _machine.hardware(device),
+        "hardware": machine.hardware(device),
         "threads": torch.get_num_threads(),
         "rounds": rounds,
         "freed_memory_kept": timing.keep_freed_memory(),
@@ -126,5 +128,5 @@ def run(
         norms += _contestants.time_norms(rows, n, dtype, device, turns, compiled)
     for width in tqdm(widths, "steps"):
         steps += _contestants.time_steps(width, device, 4 * rounds)
-    settings["versions"] = _machine.versions("triton" if cuda else "numba")
+    settings["versions"] = machine.versions("triton" if cuda else "numba")
     return Benchmark(settings, norms, steps)

@@ -1,0 +1,72 @@
+"""The book's records: made by today's code, and fair by the book's own rules."""
+
+import itertools
+import math
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from normlib import lab
+from normlib.lab import data
+from normlib.lab.experiments import EXPERIMENTS
+
+ON_TEXT = [name for name, experiment in EXPERIMENTS.items() if experiment.data is data.characters]
+
+
+def places(experiment):
+    grid = itertools.product(experiment.batches, experiment.warmups)
+    return [{"batch": batch, "warmup": warmup} for batch, warmup in grid]
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_record_is_complete_and_replays(name):
+    experiment, record = EXPERIMENTS[name], lab.recorded(name)
+    declared = experiment._settings(torch.device("cpu"))
+    assert list(experiment.arms) == record.arms
+    for key in ("rates", "batches", "warmups", "steps", "checks", "method"):
+        assert declared[key] == record.settings[key], key
+    grid = experiment.arms, experiment.rates, experiment.batches, experiment.warmups
+    assert len(record.runs) == math.prod(map(len, grid)) * experiment.seeds
+    assert experiment.seeds >= 3 and not record.leaking
+    assert record.settings["command"] == f"python -m normlib.lab run {name}"
+
+    if declared["data_hash"] != record.settings["data_hash"]:
+        stop = pytest.fail if os.environ.get("NORMLIB_NO_SKIPS") else pytest.skip
+        stop("the record's data is that of the scikit-learn in constraints.txt")
+    assert declared.get("landmarks", {}) == record.landmarks
+    corner = min(experiment.rates), max(experiment.batches), max(experiment.warmups)
+    stored = {arm: record.runs[arm, *corner, 0] for arm in experiment.arms}
+    # An arm that trains badly can be chaotic, and part from another CPU's run at once.
+    # So the best arm replays all 20 steps, and those not far behind it their first.
+    best = min(stored, key=lambda arm: stored[arm].validation)
+    for arm, run in stored.items():
+        if run.validation > 1.5 * stored[best].validation:
+            continue
+        steps = 20 if arm == best else 1
+        _, result = experiment.train(
+            arm, corner[0], batch=corner[1], warmup=corner[2], seed=0, device="cpu", stop=steps
+        )
+        assert len(run.first_losses) == 20
+        np.testing.assert_allclose(result.first_losses, run.first_losses[:steps], 1e-3, err_msg=arm)
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_arm_that_learns_has_its_best_rate_inside_the_grid(name):
+    experiment, record = EXPERIMENTS[name], lab.recorded(name)
+    stuck = record.landmarks["letters"] - 0.1 if name in ON_TEXT else 80  # guessing errs in 90%
+    for where, arm in itertools.product(places(experiment), record.arms):
+        if record.values(arm, **where).mean() < stuck:
+            best = record.best_rate(arm, **where)
+            assert min(experiment.rates) < best < max(experiment.rates), (arm, where)
+        else:
+            assert min(experiment.rates) <= 1e-4, (arm, where)
+
+
+@pytest.mark.parametrize("name", ON_TEXT)
+def test_the_reference_arm_beats_a_trigram_table(name):
+    record = lab.recorded(name)
+    (reference,) = {"LayerNorm", "k = 64", "pre-norm"} & set(record.arms)
+    for where in places(EXPERIMENTS[name]):
+        assert record.values(reference, **where).mean() < record.landmarks["trigram"] - 0.15, where
