@@ -8,12 +8,9 @@ execute:
   execute_notebooks: cache
   run_in_temp: true
   timeout: 300
-  stderr_output: warn
 
 parse:
   myst_enable_extensions: [dollarmath]
-
-bibtex_bibfiles: [chapters/references.bib]
 
 sphinx:
   extra_extensions:
@@ -28,6 +25,7 @@ sphinx:
     autodoc_preserve_defaults: true
     napoleon_use_ivar: true
     myst_heading_anchors: 3
+    myst_heading_slug_func: normlib.lab._book._pages.anchor
     nb_execution_raise_on_error: true
     nb_execution_show_tb: true
     nb_merge_streams: true

@@ -25,6 +25,7 @@ parts:
       - file: chapters/14-porting
   - caption: Reference
     chapters:
+      - file: chapters/reference/running
       - file: chapters/reference/formulas
       - file: chapters/reference/claims
       - file: chapters/reference/api

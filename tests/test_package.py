@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from importlib.metadata import distributions
@@ -24,6 +25,22 @@ def python(*arguments, cwd=ROOT):
 def test_imports_stay_light(module, unwanted):
     loaded = python("-c", f"import sys, {module}; print(*sys.modules)").split()
     assert module in loaded and not set(unwanted) & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("version", "system", "machine", "words"),
+    [
+        ((3, 10, 14), "Linux", "x86_64", "3.11 to 3.14, got 3.10.14"),
+        ((3, 15, 0), "Linux", "x86_64", "got 3.15.0"),
+        ((3, 12, 1), "Darwin", "x86_64", "got Darwin on x86_64"),
+        ((3, 12, 1), "Windows", "ARM64", "got Windows on ARM64"),
+        ((3, 11, 0), "Darwin", "arm64", None),
+        ((3, 14, 9), "Windows", "AMD64", None),
+    ],
+)
+def test_make_stops_where_the_pins_have_no_wheels(version, system, machine, words):
+    said = runpy.run_path(ROOT / ".ci/check_python.py")["objection"](version, system, machine)
+    assert words in said if words else said is None
 
 
 def test_wheel_works_outside_the_checkout(tmp_path):

@@ -15,25 +15,30 @@ concurrency:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('normlib/lab/checkpoints.py') }}
       - run: .ci/run
         env:
+          NORMLIB_REPOSITORY: ${{ github.repository }}
           # PyPI's torch for Linux brings gigabytes of CUDA libraries.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
+      - uses: actions/upload-artifact@v7
+        with:
+          name: colab
+          path: _build/colab
 
   publish:
     if: github.event_name == 'push'
@@ -47,4 +52,25 @@ jobs:
       url: ${{ steps.deployment.outputs.page_url }}
     steps:
       - id: deployment
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
+
+  # Colab opens notebooks only from GitHub, so the copies that install normlib get a branch.
+  colab:
+    needs: publish
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v7
+        with:
+          name: colab
+      - env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          gh auth setup-git
+          git init --quiet --initial-branch=colab
+          git add chapters
+          git -c user.name="github-actions[bot]" \
+            -c user.email="41898282+github-actions[bot]@users.noreply.github.com" \
+            commit --quiet --message "Notebooks for Colab, from $GITHUB_SHA"
+          git push --force "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" colab

@@ -3,7 +3,8 @@
 import sys
 
 from normlib.lab import _book
-from normlib.lab._exercises import exercise, expect, rejected
+from normlib.lab._exercises import exercise, rejected
+from normlib.lab._expect import expect, expect_layer
 from normlib.lab._notebook import array, seed, start
 from normlib.lab._running import experiment as _experiment
 from normlib.lab._running import record as _record
@@ -23,6 +24,7 @@ __all__ = [
     "array",
     "exercise",
     "expect",
+    "expect_layer",
     "recorded",
     "rejected",
     "seed",

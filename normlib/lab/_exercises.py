@@ -1,13 +1,11 @@
-"""Checks for the chapters' exercises, which say what is wrong with an answer."""
+"""An exercise's check, as a notebook calls it: what it says, and what it keeps to itself."""
 
 import functools
-from collections.abc import Callable, Mapping
+import os
+import traceback
+from collections.abc import Callable
+from types import TracebackType
 from typing import Any
-
-import numpy as np
-import torch
-
-from normlib.lab._notebook import array
 
 Check = Callable[[Any], None]
 
@@ -18,63 +16,77 @@ class WrongAnswer(AssertionError):
         return [f"Not yet: {self}"]
 
 
-def exercise(check: Check) -> Check:
-    """Make a check report on an answer. One that raises NotImplementedError is left waiting."""
+class Exercise:
+    """A check that reports on an answer. One that raises NotImplementedError is left waiting."""
 
-    @functools.wraps(check)
-    def report(answer: Any) -> None:
+    def __init__(self, check: Check) -> None:
+        functools.update_wrapper(self, check)
+        self._check = check
+
+    def __call__(self, answer: Any) -> None:
+        __tracebackhide__ = True
         try:
-            check(answer)
-        except NotImplementedError:
-            print("This exercise is waiting for your answer.")
-        except AssertionError as error:
-            raise WrongAnswer(error) from None
-        else:
-            print(f"{getattr(answer, '__name__', 'The answer')} is correct.")
+            self._check(answer)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) and not _is_from_torch(error):
+                _wait()
+                return
+            if isinstance(error, AssertionError) and str(error):
+                raise WrongAnswer(error) from None
+            if in_answer := self._below_the_check(error.__traceback__):
+                raise error.with_traceback(in_answer) from None
+            raise WrongAnswer(
+                f"the check could not use your answer ({type(error).__name__}: {error}). "
+                "Look at the arguments that it takes, and at the kind of thing that it returns."
+            ) from None
+        print(f"{getattr(answer, '__name__', 'The answer')} is correct.")
 
-    return report
+    def _below_the_check(self, trace: TracebackType | None) -> TracebackType | None:
+        """The end of a traceback, without the check's own lines, which give the solution away."""
+        ours, below = self._check.__code__, None
+        while trace is not None:
+            code = trace.tb_frame.f_code
+            inside = f"{code.co_qualname}.".startswith(f"{ours.co_qualname}.")
+            if inside and code.co_filename == ours.co_filename:
+                below = trace.tb_next
+            trace = trace.tb_next
+        return below
+
+    def accepts(self, solution: Any) -> None:
+        """Fail unless the book's solution passes. Say nothing, since it is not the reader's."""
+        self._check(solution)
+
+    def rejects(self, mistake: Any, saying: str) -> None:
+        """Fail unless a known mistake is refused with these words, and otherwise say nothing."""
+        _refusal(self._check, mistake, saying)
 
 
-def expect(
-    got: Any, want: Any, mistakes: Mapping[str, Any] | None = None, tolerance: float = 1e-6
-) -> None:
-    """Assert that ``got`` is ``want``, to a share of its largest entry.
-
-    ``mistakes`` maps a sentence about a known mistake to the result that it leads to.
-    """
-    assert got is not None, "your function returned None. Is a `return` missing?"
-    got, want = _numbers(got), _numbers(want)
-
-    def gives(result: Any) -> bool:
-        result = _numbers(result)
-        limit = tolerance * np.abs(result[np.isfinite(result)]).max(initial=0)
-        return got.shape == result.shape and np.allclose(got, result, 0, limit, equal_nan=True)
-
-    if gives(want):
-        return
-    for sentence, result in (mistakes or {}).items():
-        assert not gives(result), sentence
-    assert got.shape == want.shape, f"the result should have shape {want.shape}, not {got.shape}."
-    assert np.isfinite(got).all(), "the result holds NaN or infinity. Look for 0/0 or an overflow."
-    largest = np.abs(want).argmax()
-    factor = got.flat[largest] / (want.flat[largest] or 1)
-    assert not gives(factor * want), f"the result is {factor:.4g} times what it should be."
-    worst = np.unravel_index(np.abs(got - want).argmax(), want.shape)
-    raise AssertionError(
-        f"entry {list(map(int, worst))} is {got[worst]:.6g}, and should be {want[worst]:.6g}."
-    )
+def exercise(check: Check) -> Exercise:
+    """Make a function that asserts things about an answer into an exercise's check."""
+    return Exercise(check)
 
 
 def rejected(check: Check, answer: Any, saying: str) -> None:
     """Show what a check says to a wrong answer, and fail unless that includes ``saying``."""
+    print(f"Not yet: {_refusal(check, answer, saying)}")
+
+
+def _refusal(check: Check, answer: Any, saying: str) -> str:
     try:
         check(answer)
     except AssertionError as error:
         assert saying in str(error), f"the check should say {saying!r}, but said: {error}"
-        print(f"Not yet: {error}")
-    else:
-        raise AssertionError("the check accepted a wrong answer")
+        return str(error)
+    raise AssertionError("the check accepted a wrong answer")
 
 
-def _numbers(value: Any) -> Any:
-    return array(value) if isinstance(value, torch.Tensor) else np.asarray(value, dtype=float)
+def _wait() -> None:
+    if os.environ.get("NORMLIB_GRADE"):
+        raise WrongAnswer("this exercise has no answer, and NORMLIB_GRADE is set.") from None
+    print("This exercise is waiting for your answer.")
+
+
+def _is_from_torch(error: Exception) -> bool:
+    """Torch raises NotImplementedError too, as for a module whose ``forward`` is misspelled."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("torch.")

@@ -1,15 +1,20 @@
 """Set-up for the chapters."""
 
 import os
+import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 
-def start() -> np.random.Generator:
-    """Seed Torch, choose its default device, style the output, and return a seeded generator."""
+def start(*, seed_each_cell: bool = False) -> np.random.Generator:
+    """Seed Torch, choose its default device, style the output, and return a seeded generator.
+
+    With ``seed_each_cell``, a notebook cell draws the same random numbers whenever it is run.
+    """
     import matplotlib.style
     from IPython import get_ipython
 
@@ -19,18 +24,36 @@ def start() -> np.random.Generator:
         torch.set_default_device(device)
     np.set_printoptions(precision=3, suppress=True)
     torch.set_printoptions(precision=3, sci_mode=False)
-    if get_ipython() is not None:
+    rng, shell = np.random.default_rng(seed()), get_ipython()
+    if shell is not None:
         from matplotlib_inline.backend_inline import set_matplotlib_formats
 
-        get_ipython().run_line_magic("matplotlib", "inline")
+        shell.run_line_magic("matplotlib", "inline")
         set_matplotlib_formats("retina")
+        for hook in list(shell.events.callbacks["pre_run_cell"]):
+            if isinstance(hook, _SeedEachCell):
+                shell.events.unregister("pre_run_cell", hook)
+        if seed_each_cell:
+            shell.events.register("pre_run_cell", _SeedEachCell(rng))
     matplotlib.style.use(Path(__file__).with_name("book.mplstyle"))
-    return np.random.default_rng(seed())
+    return rng
+
+
+class _SeedEachCell:
+    """Seeds both generators from a cell's text, so that different cells draw different numbers."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng, self.seed = rng, seed()
+
+    def __call__(self, cell: Any) -> None:
+        cell_seed = zlib.crc32(f"{self.seed} {cell.raw_cell.strip()}".encode())
+        torch.manual_seed(cell_seed)
+        self.rng.bit_generator.state = np.random.PCG64(cell_seed).state
 
 
 def array(tensor: torch.Tensor) -> NDArray[np.float64]:
     """A tensor's values in NumPy, whatever its device and dtype."""
-    return tensor.detach().double().cpu().numpy()
+    return tensor.detach().cpu().double().numpy()  # Apple's GPUs have no float64
 
 
 def seed() -> int:

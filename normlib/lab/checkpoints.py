@@ -14,17 +14,19 @@ def load(name: str) -> tuple[Any, Any]:
     """A model in float32 and eval mode, and its tokenizer. A cached copy needs no network."""
     import torch
     import transformers
-    from huggingface_hub.utils import disable_progress_bars, logging
+    from huggingface_hub.utils import disable_progress_bars
 
     if reason := unavailable(name):
         raise ConnectionError(f"{reason} Connect to the internet and run this cell again.")
     disable_progress_bars()
-    logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     options: dict[str, Any] = {"local_files_only": _is_cached(name)}
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    with torch.device("cpu"):  # under another default device, transformers asks for accelerate
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, **options
+        )
     return model.to(torch.get_default_device()).eval().requires_grad_(False), tokenizer
 
 
@@ -38,7 +40,9 @@ def _is_cached(name: str) -> bool:
 def unavailable(name: str) -> str | None:
     """Why a model cannot be loaded, or None if it can."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.utils import logging
 
+    logging.set_verbosity_error()  # the hub answers anonymous users with a notice
     if _is_cached(name):
         return None
     outcome: list[str | None] = [f"no answer in {PATIENCE} seconds"]

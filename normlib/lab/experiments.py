@@ -92,11 +92,12 @@ _ALL = [
         model=_FOUR_LAYERS,
         arms={
             **{f"k = {k}": partial(plain.PartialRMSNorm, k=k) for k in (1, 2, 4, 8, 16, 64)},
-            "k = 1, large eps": partial(plain.PartialRMSNorm, k=1, eps=0.25),
+            "k = 2, clipped": partial(plain._ClippedPartialRMSNorm, k=2),
         },
-        rates=[1e-3, 3e-3, 1e-2, 3e-2],
+        rates=[1e-4, 1e-3, 3e-3, 1e-2, 3e-2],
         batches=[8],
         steps=450,
+        seeds=3,
     ),
     *(
         Experiment(
@@ -141,9 +142,9 @@ _ALL = [
     ),
     Experiment(
         "depth",
-        "Which layouts train at 24 layers?",
+        "Which layouts train at 16 layers?",
         data=data.characters,
-        model=partial(_NARROW, depth=24),
+        model=partial(_WIDE, depth=16),
         arms={
             "pre-norm": layouts.pre_norm,
             "pre-norm, small start": layouts.small_start(layouts.pre_norm),
@@ -152,10 +153,10 @@ _ALL = [
             "sandwich": layouts.sandwich,
             "branch-output": layouts.branch_output,
         },
-        rates=[3e-4, 1e-3, 3e-3, 1e-2],
+        rates=[1e-4, 3e-4, 1e-3, 3e-3, 1e-2],
         warmups=[50],
         batches=[8],
-        steps=450,
+        steps=400,
         seeds=3,
     ),
     Experiment(

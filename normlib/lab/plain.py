@@ -52,17 +52,28 @@ class L2Norm(_Norm):
 
 
 class PartialRMSNorm(_Norm):
-    eps = EPS  # for pickles that have none
-
-    def __init__(
-        self, width: int, p: float = 0.0625, k: int | None = None, eps: float = EPS
-    ) -> None:
+    def __init__(self, width: int, p: float = 0.0625, k: int | None = None) -> None:
         super().__init__(width)
-        self.k, self.eps = partial_size(width, p, k), eps
+        self.k = partial_size(width, p, k)
 
     def forward(self, x: Tensor) -> Tensor:
         head = x[..., : self.k]
-        return x * ((head * head).mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+        return x * ((head * head).mean(-1, keepdim=True) + EPS).rsqrt() * self.weight
+
+
+class _ClippedPartialRMSNorm(PartialRMSNorm):
+    """The same forward pass without the gradient's tail: no token's exceeds 3 times the median."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        def clip(dx: Tensor) -> Tensor:
+            size = dx.norm(dim=-1, keepdim=True)
+            limit = 3 * size.median()
+            return torch.where(size > limit, dx * limit / size, dx)
+
+        x = x.view_as(x)  # so that the hook misses the gradient that goes round the norm
+        if x.requires_grad:
+            x.register_hook(clip)
+        return super().forward(x)
 
 
 class BatchNorm(nn.Module):

@@ -2,35 +2,31 @@
 
 import ast
 import re
-from pathlib import Path
 
-import nbformat
 import pytest
 
-ROOT = Path(__file__).parents[2]
-NOTEBOOKS = sorted((ROOT / "chapters").glob("*.ipynb"))
-CHAPTERS = [path for path in NOTEBOOKS if path.stem != "index"]
+from tests.book.cells import CHAPTERS, NOTEBOOKS, ROOT, cells, prose, reused_names, tags
+
+PAGES = [*NOTEBOOKS, *sorted(ROOT.glob("chapters/reference/*.md"))]
 VERDICTS = ("**holds**", "**holds under a condition:** ", "**did not reproduce at this scale**")
 
 
-def cells(path):
-    return nbformat.read(path, 4).cells
-
-
-def tags(cell):
-    return cell.metadata.get("tags", [])
+def anchors(text):
+    """JupyterLab's rule: a heading's text, with dashes for its spaces."""
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return [heading.replace("`", "").replace(" ", "-") for heading in headings]
 
 
 def claims():
     """Each claim's name, its cell, and a link to the section that holds it."""
     for path in CHAPTERS:
+        headings = []
         for cell in cells(path):
             if cell.cell_type == "markdown":
-                for heading in re.findall(r"^#+ (.*)", cell.source, re.MULTILINE):
-                    slug = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+                headings += anchors(cell.source)
             for tag in tags(cell):
                 if tag.startswith("claim-"):
-                    yield tag.removeprefix("claim-"), cell, f"../{path.name}#{slug}"
+                    yield tag.removeprefix("claim-"), cell, f"../{path.name}#{headings[-1]}"
 
 
 def test_claims_page_and_tagged_cells_are_in_step():
@@ -54,8 +50,28 @@ def test_notebook_is_listed_clean_and_portable(path):
     assert f"chapters/{path.stem}\n" in (ROOT / "_toc.yml").read_text(encoding="utf-8")
     for cell in cells(path):
         assert not cell.get("outputs") and cell.get("execution_count") is None
-        if cell.cell_type == "markdown":  # JupyterLab would show directives and roles raw
-            assert not re.search(r"(```|:::)\{|\{[\w:]+\}`", cell.source)
+    first = next(cell for cell in cells(path) if cell.cell_type == "code")
+    assert "needs-normlib" in tags(first)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_a_page_reads_and_links_in_jupyterlab(path):
+    assert not re.search(r"(```|:::)\{|\{[\w:]+\}`", prose(path))  # it would show these raw
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(path)):
+        target = path.parent / file if file else path
+        assert target.is_file(), file
+        assert not anchor or (anchor in anchors(prose(target)) and anchor.isascii()), anchor
+        assert anchor or not (file.endswith("bibliography.md") and path.suffix == ".ipynb")
+
+
+def test_every_entry_of_the_bibliography_links_to_its_paper():
+    entries = prose(ROOT / "chapters/reference/bibliography.md").split("\n### ")[1:]
+    assert entries and all("](https://arxiv.org/abs/" in entry for entry in entries)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_no_cell_rebinds_a_name_that_another_relies_on(path):
+    assert not reused_names(path)
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
@@ -68,16 +84,15 @@ def test_figures_have_alt_text(path):
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
-def test_chapter_ends_in_an_exercise_with_a_real_solution(path):
-    (exercise,), solution = (c for c in cells(path) if "exercise" in tags(c)), cells(path)[-1]
-    assert "raise NotImplementedError" in exercise.source
-    assert {"solution", "hide-cell"} <= set(tags(solution))
-    assert solution.source.endswith("check(solution)")
-    assert "NotImplementedError" not in solution.source
-
-
-@pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
-def test_the_check_is_also_run_on_a_typical_mistake(path):
-    *_, mistake, _ = cells(path)
-    assert {"mistake", "hide-cell"} <= set(tags(mistake))
-    assert "lab.rejected(check, mistake, " in mistake.source
+def test_every_exercise_has_a_typical_mistake_and_a_real_solution(path):
+    every = cells(path)
+    places = [i for i, cell in enumerate(every) if "exercise" in tags(cell)]
+    assert len(places) >= (3 if path.stem < "08" else 1) and places[-1] == len(every) - 3
+    for exercise, mistake, solution in (every[i : i + 3] for i in places):
+        check = exercise.source.splitlines()[-1].partition("(")[0]
+        assert "raise NotImplementedError" in exercise.source
+        assert {"mistake", "hide-cell"} <= set(tags(mistake))
+        assert f"{check}.rejects(" in mistake.source
+        assert {"solution", "hide-cell"} <= set(tags(solution))
+        assert f"{check}.accepts(" in solution.source
+        assert "NotImplementedError" not in solution.source

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from normlib.lab import checkpoints
 
@@ -21,9 +22,29 @@ class Down(http.server.BaseHTTPRequestHandler):
         self.close_connection = True  # hang up without an answer
 
 
+class Nagging(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200)
+        self.send_header("X-HF-Warning", "unauthenticated; You are sending anonymous requests.")
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", '"1"')
+        self.send_header("Content-Length", "2")
+        self.end_headers()
+
+
 @pytest.fixture
 def offline(tmp_path):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Down) as hub:
+    yield from against(Down, tmp_path)
+
+
+@pytest.fixture
+def anonymous(tmp_path):
+    yield from against(Nagging, tmp_path)
+
+
+def against(handler, tmp_path):
+    """A way to run commands with an empty cache and a stand-in for the hub."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "NORMLIB_"))}
         kept |= {"HF_HOME": str(tmp_path / "empty"), "NO_PROXY": "127.0.0.1"}
@@ -36,6 +57,22 @@ def offline(tmp_path):
 
         yield run
         hub.shutdown()
+
+
+def test_the_hubs_notice_to_anonymous_readers_is_not_printed(anonymous):
+    done = anonymous(sys.executable, Path(__file__).with_name("ask_the_hub.py"))
+    before, after = done.stderr.split("now normlib")
+    assert "anonymous requests" in before and "anonymous requests" not in after
+    assert done.stdout.strip() == "None"
+
+
+def test_a_model_loads_under_another_default_device():
+    name = checkpoints.MODELS[0]
+    if (reason := checkpoints.unavailable(name)) and not os.environ.get("NORMLIB_NO_SKIPS"):
+        pytest.skip(reason)
+    with torch.device("meta"):
+        model, _ = checkpoints.load(name)
+    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
 
 
 def test_only_two_chapters_need_a_model(monkeypatch):

@@ -1,24 +1,10 @@
+import numpy as np
 import pytest
+import torch
 
 from normlib import lab
 from normlib.lab import diagrams
-from normlib.lab._book import fingerprint
-
-
-def test_exercise_waits_passes_or_fails(capsys):
-    @lab.exercise
-    def check(answer):
-        assert answer() == 1
-
-    def untouched():
-        raise NotImplementedError
-
-    check(untouched)
-    assert "waiting" in capsys.readouterr().out
-    check(lambda: 1)
-    assert capsys.readouterr().out == "<lambda> is correct.\n"
-    with pytest.raises(AssertionError):
-        check(lambda: 2)
+from normlib.lab._book._execution import fingerprint
 
 
 @pytest.mark.parametrize(("name", "value"), [("NORMLIB_DEVICE", "gpu"), ("NORMLIB_SEED", "one")])
@@ -46,26 +32,16 @@ def test_cache_key_follows_the_package_and_the_settings(tmp_path, monkeypatch):
     assert len({first, second, fingerprint(tmp_path)}) == 3
 
 
-@pytest.mark.parametrize(
-    ("got", "words"),
-    [
-        (None, "returned None"),
-        ([1, 2], r"shape \(3,\), not \(2,\)"),
-        ([1, float("nan"), 3], "NaN"),
-        ([2, 4, 6], "is 2 times"),
-        ([3, 2, 1], "^backwards$"),
-        ([1, 2.5, 3], r"entry \[1\] is 2.5, and should be 2"),
-    ],
-)
-def test_a_wrong_answer_is_told_what_is_wrong(got, words):
-    with pytest.raises(AssertionError, match=words):
-        lab.expect(got, [1, 2, 3], {"backwards": [3, 2, 1]})
+class WithoutFloat64(torch.Tensor):
+    """Refuses float64 until it is moved to the CPU, as a tensor on Apple's MPS does."""
+
+    def double(self):
+        raise TypeError("this device has no float64")
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
 
 
-def test_a_typical_mistake_must_be_rejected_for_its_reason(capsys):
-    check = lab.exercise(lambda answer: lab.expect(answer, 1))
-    lab.rejected(check, 3, "3 times")
-    assert capsys.readouterr().out.startswith("Not yet: the result is 3 times")
-    for answer, words in [(1, "accepted"), (2, "should say")]:
-        with pytest.raises(AssertionError, match=words):
-            lab.rejected(check, answer, "3 times")
+def test_an_array_is_widened_only_on_the_cpu():
+    values = lab.array(torch.tensor([1.5], dtype=torch.bfloat16).as_subclass(WithoutFloat64))
+    assert values.dtype == np.float64 and values.tolist() == [1.5]

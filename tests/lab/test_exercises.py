@@ -1,0 +1,124 @@
+import traceback
+
+import pytest
+import torch
+
+from normlib import lab
+
+
+@lab.exercise
+def check(answer):
+    def secret():
+        return answer() + 0
+
+    assert secret() == 1, "not one"
+
+
+def untouched():
+    raise NotImplementedError
+
+
+def test_an_exercise_waits_passes_or_fails(capsys, monkeypatch):
+    monkeypatch.delenv("NORMLIB_GRADE", raising=False)
+    check(untouched)
+    assert "waiting" in capsys.readouterr().out
+    check(lambda: 1)
+    assert capsys.readouterr().out == "<lambda> is correct.\n"
+    with pytest.raises(AssertionError, match="not one"):
+        check(lambda: 2)
+
+
+def test_a_teacher_can_make_an_unanswered_exercise_fail(monkeypatch):
+    monkeypatch.setenv("NORMLIB_GRADE", "1")
+    with pytest.raises(AssertionError, match="has no answer"):
+        check(untouched)
+
+
+def test_an_error_in_an_answer_shows_its_lines_and_not_the_checks():
+    def broken():
+        return 1 / 0
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        check(broken)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "return 1 / 0" in shown and "secret" not in shown
+
+
+@pytest.mark.parametrize("answer", [lambda: "text", lambda one, too_many: 1])
+def test_an_answer_that_the_check_cannot_use_gets_a_sentence(answer):
+    with pytest.raises(AssertionError, match=r"could not use your answer \(TypeError") as caught:
+        check(answer)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_module_with_no_forward_is_not_mistaken_for_no_answer():
+    with pytest.raises(NotImplementedError, match="forward"):
+        check(torch.nn.Module())
+
+
+def test_the_books_own_answers_are_checked_in_silence(capsys):
+    check.accepts(lambda: 1)
+    check.rejects(lambda: 2, "not one")
+    assert capsys.readouterr().out == ""
+    with pytest.raises(AssertionError):
+        check.accepts(lambda: 2)
+    with pytest.raises(NotImplementedError):
+        check.accepts(untouched)
+
+
+def test_a_typical_mistake_must_be_rejected_for_its_reason(capsys):
+    is_one = lab.exercise(lambda answer: lab.expect(answer, 1))
+    lab.rejected(is_one, 3, "3 times")
+    assert capsys.readouterr().out.startswith("Not yet: the result is 3 times")
+    for answer, words in [(1, "accepted"), (2, "should say")]:
+        with pytest.raises(AssertionError, match=words):
+            lab.rejected(is_one, answer, "3 times")
+        with pytest.raises(AssertionError, match=words):
+            is_one.rejects(answer, "3 times")
+
+
+@pytest.mark.parametrize(
+    ("got", "words"),
+    [
+        (None, "returned None"),
+        ([1, 2], r"shape \(3,\), not \(2,\)"),
+        ([[1, 2], 3], "one array of numbers, not a list"),
+        ([1, float("nan"), 3], "NaN"),
+        ([2, 4, 6], "is 2 times"),
+        ([1.00000001, 2.00000002, 3.00000003], "is 1.00000001 times"),
+        ([3, 2, 1], "^backwards$"),
+        ([1, 2.5, 3], r"entry \[1\] is 2.5, and should be 2"),
+        ([1, 2.00000001, 3], r"is 2.00000001, and should be 2\."),
+    ],
+)
+def test_a_wrong_answer_is_told_what_is_wrong(got, words):
+    with pytest.raises(AssertionError, match=words):
+        lab.expect(got, [1, 2, 3], {"backwards": [3, 2, 1]}, tolerance=1e-12)
+
+
+class Written(torch.nn.Module):
+    def __init__(self, formula, start=1.0):
+        super().__init__()
+        self.weight, self.formula = torch.nn.Parameter(torch.full((4,), start)), formula
+
+    def forward(self, x):
+        return self.formula(x, (x.square().mean(-1, keepdim=True) + 1e-5).sqrt(), self.weight)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (Written(lambda x, s, w: w * x / s, start=0.0), "starts at 1"),
+        (Written(lambda x, s, w: x / s), "never used"),
+        (Written(lambda x, s, w: w * x / s.detach()), "the gradients are not"),
+        (Written(lambda x, s, w: w.detach() * x / s), "the gradients are not"),
+        (Written(lambda x, s, w: w * x / (s**2 - 1e-5).sqrt()), "^no eps$"),
+        (torch.nn.RMSNorm(4, 1e-5), "write the formula yourself"),
+        (torch.nn.Identity(), "self.weight must be"),
+    ],
+)
+def test_a_layer_is_checked_for_more_than_its_first_output(layer, words):
+    no_eps = {"no eps": lambda x: x / x.square().mean(-1, keepdim=True).sqrt()}
+    lab.expect_layer(Written(lambda x, s, w: w * x / s), torch.nn.RMSNorm(4, 1e-5), no_eps)
+    with pytest.raises(AssertionError, match=words):
+        lab.expect_layer(layer, torch.nn.RMSNorm(4, 1e-5), no_eps)
