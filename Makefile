@@ -3,7 +3,7 @@ BIN := .venv/bin
 READING := .venv/installed-for-reading
 DEVELOPING := .venv/installed
 
-.PHONY: book test lab lint clean
+.PHONY: book test quick lab lint clean
 
 book: $(READING)
 	$(BIN)/jupyter-book build . $(if $(NORMLIB_STRICT),--warningiserror --keep-going)
@@ -11,6 +11,9 @@ book: $(READING)
 
 test: $(DEVELOPING)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+quick: $(DEVELOPING)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -m "not slow"
 
 lab: $(READING)
 	$(BIN)/jupyter-lab chapters

@@ -16,6 +16,7 @@ sphinx:
   extra_extensions:
     - sphinx.ext.autodoc
     - sphinx.ext.napoleon
+    - sphinx.ext.viewcode
     - sphinx-mathjax-offline
     - normlib.lab._book
   recursive_update: true

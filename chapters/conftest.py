@@ -3,6 +3,11 @@ import pytest
 from normlib.lab.checkpoints import reason_to_skip
 
 
+def pytest_itemcollected(item):
+    if item.path.suffix == ".ipynb":
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.path.suffix == ".ipynb" and (reason := reason_to_skip(item.path)):
         pytest.skip(reason)

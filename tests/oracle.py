@@ -68,12 +68,12 @@ def roundings(results, norm, x, gamma, beta, dy, eps, k=None):
     return errors
 
 
-def call_torch(norm, x, gamma=None, beta=None, eps=1e-5, k=None, **options):
+def call_torch(norm, x, gamma=None, beta=None, eps=1e-5, k=None, fused=False, **options):
     """Call any of the four Torch functions on [rows, features]."""
     options.update(weight=gamma, bias=beta, eps=eps, **({"k": k} if k else {}))
     if norm == "batch_norm":
         return functional.batch_norm(x, None, None, training=True, **options)
-    return getattr(functional, norm)(x, x.shape[-1:], **options)
+    return getattr(functional, norm)(x, x.shape[-1:], fused=fused, **options)
 
 
 def run_torch(norm, x, gamma, beta, dy, eps, k=None, device="cpu", **options):

@@ -1,4 +1,4 @@
-"""Outputs and gradients stay within a few roundings of the truth, in NumPy and in Torch."""
+"""Outputs and gradients stay within a few roundings of the truth, in every backend."""
 
 import math
 from functools import partial
@@ -9,6 +9,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from tests.nn.kernels.backends import KERNELS, marks_for, using
 from tests.oracle import DTYPES, NORMS, allowed, roundings, run_numpy, run_torch
 
 BACKENDS = [("torch", dtype) for dtype in DTYPES] + [
@@ -21,17 +22,30 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=BACKENDS, ids=lambda pair: f"{pair[0]}-{pair[1]}")
+def each(norms):
+    """Run a test for these norms on every backend that has them."""
+    cases = [
+        pytest.param(pair, norm, id=f"{pair[0]}-{pair[1]}-{norm}", marks=marks_for(*pair))
+        for pair in BACKENDS + KERNELS
+        for norm in norms
+        if norm != "batch_norm" or pair not in KERNELS
+    ]
+    return pytest.mark.parametrize(("backend", "norm"), cases, indirect=["backend"], scope="module")
+
+
+each_norm = each(NORMS)
+
+
+@pytest.fixture(scope="module")
 def backend(request, device):
     library, dtype = request.param
-    if library == "numpy" and device.type != "cpu":
-        pytest.skip("NumPy runs on the CPU")
-    return (run_numpy if library == "numpy" else partial(run_torch, device=device)), dtype
-
-
-@pytest.fixture(scope="module", params=NORMS)
-def norm(request):
-    return request.param
+    if library in ("numpy", "numba") and device.type != "cpu":
+        pytest.skip(f"{library} runs on the CPU")
+    if request.param in KERNELS:
+        with using(library, dtype) as kernel:
+            yield partial(run_torch, device=kernel.device, fused=True), dtype
+    else:
+        yield (run_numpy if library == "numpy" else partial(run_torch, device=device)), dtype
 
 
 def check(backend, norm, rows, eps=1e-5, k=None, seed=0, layout="contiguous", upstream=None):
@@ -50,6 +64,7 @@ def check(backend, norm, rows, eps=1e-5, k=None, seed=0, layout="contiguous", up
     assert max(errors.values()) <= allowed(dtype), errors
 
 
+@each_norm
 @given(
     shape=st.tuples(st.integers(1, 5), st.integers(2, 37)),
     magnitude=st.floats(0, 1),
@@ -77,6 +92,7 @@ def test_any_shape_stride_scale_and_offset(
 @pytest.mark.parametrize(
     "kind", ["range", "constant", "huge constant", "one step", "spike", "hole", "zeros", "mixed"]
 )
+@each_norm
 def test_edges_of_the_format(backend, norm, kind):
     info = torch.finfo(backend[1])
     top, noise = info.max, np.random.default_rng(0).standard_normal(700)
@@ -93,10 +109,12 @@ def test_edges_of_the_format(backend, norm, kind):
     check(backend, norm, rows, seed=2)
 
 
-def test_one_wide_row_keeps_the_gain_gradient_of_entries_near_the_mean(backend):
-    check(backend, "layer_norm", np.random.default_rng(0).standard_normal((1, 4096)) + 1)
+@each(["layer_norm"])
+def test_one_wide_row_keeps_the_gain_gradient_of_entries_near_the_mean(backend, norm):
+    check(backend, norm, np.random.default_rng(0).standard_normal((1, 4096)) + 1)
 
 
+@each_norm
 def test_an_outlier_that_collects_the_whole_rows_gradient(backend, norm):
     run, dtype = backend
     x = torch.randn(1, 4096, dtype=torch.float64)
@@ -109,27 +127,31 @@ def test_an_outlier_that_collects_the_whole_rows_gradient(backend, norm):
 
 
 @pytest.mark.parametrize("upstream", [1e-20, 1e20])
+@each_norm
 def test_large_and_small_upstream_gradients(backend, norm, upstream):
     upstream = upstream**0.1 if backend[1] == torch.float16 else upstream
     check(backend, norm, [[1000, *[0.1] * 999], np.arange(1000) + 5e3], upstream=upstream)
 
 
+@each_norm
 def test_sums_over_many_examples_do_not_stall(backend, norm):
     rows = np.tile([1.0, -1.0], (4096, 1))
     check(backend, norm, rows.reshape(2, -1) if norm == "batch_norm" else rows, upstream=1.1)
 
 
-def test_partial_norm_scales_by_its_head_however_large_the_tail(backend):
+@each(["partial_rms_norm"])
+def test_partial_norm_scales_by_its_head_however_large_the_tail(backend, norm):
     root = math.sqrt(torch.finfo(backend[1]).max)
-    check(backend, "partial_rms_norm", [[1, -2, root * 8, -root]], k=2)
+    check(backend, norm, [[1, -2, root * 8, -root]], k=2)
 
 
 @pytest.mark.parametrize("eps", [1e-42, 1e-60, 1e60])
+@each_norm
 def test_eps_outside_the_range_of_float32(backend, norm, eps):
     check(backend, norm, [[1e-21, -3e-21, 2e-21], [0, 0, 0], [1, 2, 4]], eps)
 
 
-@pytest.mark.parametrize("norm", NORMS[:3])
+@each(NORMS[:3])
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("position", [0, 5])
 @pytest.mark.filterwarnings("ignore:invalid value")

@@ -6,12 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import run_program
+
 ROOT = Path(__file__).parents[1]
-
-
-def python(*arguments, cwd=ROOT):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 @pytest.mark.parametrize(
@@ -22,8 +19,9 @@ def python(*arguments, cwd=ROOT):
         ("normlib.audit", ["transformers", "matplotlib", "normlib.lab"]),
     ],
 )
+@pytest.mark.slow
 def test_imports_stay_light(module, unwanted):
-    loaded = python("-c", f"import sys, {module}; print(*sys.modules)").split()
+    loaded = run_program("loaded_modules", module).split()
     assert module in loaded and not set(unwanted) & set(loaded)
 
 
@@ -43,12 +41,13 @@ def test_make_stops_where_the_pins_have_no_wheels(version, system, machine, word
     assert words in said if words else said is None
 
 
+@pytest.mark.slow
 def test_wheel_works_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
     options = "--no-deps", "--no-index", "--no-build-isolation", "--target", site
-    python("-m", "pip", "install", *options, ROOT)
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT], check=True)
     (installed,) = distributions(path=[str(site)])
     required = [line.split(">")[0].split("<")[0] for line in installed.requires if ";" not in line]
     assert required == ["numpy", "torch"]
-    script = "import normlib.lab as lab; lab.start(); print(lab.__file__)"
-    assert Path(python("-c", script, cwd=site).strip()).is_relative_to(site.resolve())
+    said = run_program("start_the_lab", PYTHONPATH=str(site))
+    assert Path(said.strip()).is_relative_to(site)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normlib import nn
-from normlib.nn import _core
+from normlib.nn import _core, _guards
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,7 +133,7 @@ def standardize(spec: NormSpec, x: Tensor) -> Tensor:
     outside = spec.eps_inside_root is False
     eps = (spec.eps**2 if outside else spec.eps) * shrink**2
     rows, found = _core.standardize(
-        _core.widen(rows, eps), (-1,), eps, center=spec.by_variance, k=spec.partial
+        _guards.widen(rows, eps), (-1,), eps, center=spec.by_variance, k=spec.partial
     )
     if spec.by_variance and not spec.centered:
         rows = rows + found.mean / found.unit * (found.variance + eps / found.unit**2).rsqrt()

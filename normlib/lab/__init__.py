@@ -5,7 +5,7 @@ import sys
 from normlib.lab import _book
 from normlib.lab._exercises import exercise, rejected
 from normlib.lab._expect import expect, expect_layer
-from normlib.lab._notebook import array, seed, start
+from normlib.lab._notebook import array, core_source, seed, start
 from normlib.lab._running import experiment as _experiment
 from normlib.lab._running import record as _record
 from normlib.lab._running import training as _training
@@ -22,6 +22,7 @@ __all__ = [
     "Experiment",
     "Record",
     "array",
+    "core_source",
     "exercise",
     "expect",
     "expect_layer",

@@ -1,5 +1,6 @@
 """Set-up for the chapters."""
 
+import inspect
 import os
 import zlib
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from normlib.reference._core import standardize
 
 
 def start(*, seed_each_cell: bool = False) -> np.random.Generator:
@@ -49,6 +52,11 @@ class _SeedEachCell:
         cell_seed = zlib.crc32(f"{self.seed} {cell.raw_cell.strip()}".encode())
         torch.manual_seed(cell_seed)
         self.rng.bit_generator.state = np.random.PCG64(cell_seed).state
+
+
+def core_source() -> str:
+    """The NumPy library's own formula, to show in a notebook."""
+    return inspect.getsource(standardize)
 
 
 def array(tensor: torch.Tensor) -> NDArray[np.float64]:

@@ -16,11 +16,6 @@ _RECURRENT_ARMS = {
     "RMSNorm": plain.RMSNorm,
     "pRMSNorm": plain.PartialRMSNorm,
 }
-_LENGTH_ARMS = {
-    "no norm": Identity,
-    "no norm, large gain": partial(plain.Gain, gain=2.0),
-    "LayerNorm": plain.LayerNorm,
-}
 
 _TEXT = {"rotary": True, "context": 64}
 _FOUR_LAYERS = partial(models.transformer, depth=4, **_TEXT)
@@ -80,7 +75,7 @@ _ALL = [
         data=data.characters,
         model=_FOUR_LAYERS,
         arms={arm: _NORM_ARMS[arm] for arm in ("no norm, small gain", "LayerNorm", "RMSNorm")},
-        rates=[3e-3, 1e-2, 3e-2],
+        rates=[1.5e-3, 5e-3, 1.5e-2],
         batches=[8],
         steps=2250,
         seeds=3,
@@ -118,14 +113,15 @@ _ALL = [
             f"How much does LayerNorm help an LSTM on sequences of {length}, by batch size?",
             data=data.digits,
             model=model,
-            arms=_LENGTH_ARMS,
-            rates=[1e-3, 3e-3, 1e-2, 3e-2, 1e-1],
+            arms={"no norm": Identity, "LayerNorm": plain.LayerNorm},
+            rates=rates,
             batches=[4, 32],
             steps=300,
+            seeds=3,
         )
-        for name, length, model in [
-            ("short-sequences", 8, models.lstm),
-            ("long-sequences", 64, models.pixel_lstm),
+        for name, length, model, rates in [
+            ("short-sequences", 8, models.lstm, [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]),
+            ("long-sequences", 64, models.pixel_lstm, [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]),
         ]
     ),
     Experiment(
@@ -173,6 +169,7 @@ _ALL = [
         warmups=[50],
         batches=[8],
         steps=400,
+        seeds=3,
     ),
 ]
 EXPERIMENTS = {experiment.name: experiment for experiment in _ALL}

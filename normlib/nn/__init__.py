@@ -1,4 +1,4 @@
-"""Normalization layers for PyTorch, written from tensor operations."""
+"""Normalization layers for PyTorch."""
 
 from normlib.nn import functional
 from normlib.nn._layers import BatchNorm1d, BatchNorm2d, LayerNorm, PartialRMSNorm, RMSNorm

@@ -24,7 +24,7 @@ class _Affine(nn.Module):
     bias: Any
     gain_offset: float = 0.0  # torch's constructors reset the parameters before _configure runs
     cast: Cast = "after_gain"
-    fused: bool = False
+    fused: bool | None = None
 
     def _configure(self, bias: bool, gain_offset: float, cast: Cast) -> None:
         _checks.check_gain_options(gain_offset, cast)
@@ -42,25 +42,20 @@ class _Affine(nn.Module):
         if getattr(self, "bias", None) is not None:
             nn.init.zeros_(self.bias)
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "weight": self.weight,
-            "bias": self.bias,
-            "eps": self.eps,
-            "gain_offset": self.gain_offset,
-            "cast": self.cast,
-        }
-
     def extra_repr(self) -> str:
         text = super().extra_repr()
         text += "" if "bias=" in text else f", bias={self.bias is not None}"
         text += f", gain_offset={self.gain_offset}" if self.gain_offset else ""
-        text += ", fused=True" if self.fused else ""
+        text += "" if self.fused is None else f", fused={self.fused}"
         return text + (f", cast={self.cast!r}" if self.cast != "after_gain" else "")
 
 
 class LayerNorm(_Affine, nn.LayerNorm):
-    """A drop-in for ``torch.nn.LayerNorm`` that calls :func:`.functional.layer_norm`.
+    r"""Centre and scale each token by its own features (Ba, Kiros and Hinton, 2016).
+
+    .. math:: y = \gamma \, \frac{x - \mu}{\sqrt{\sigma^2 + \epsilon}} + \beta
+
+    A drop-in for ``torch.nn.LayerNorm``. :func:`.functional.layer_norm` explains the options.
 
     >>> LayerNorm(4)(torch.tensor([1.0, 2.0, 3.0, 4.0])).detach()
     tensor([-1.3416, -0.4472,  0.4472,  1.3416])
@@ -77,7 +72,7 @@ class LayerNorm(_Affine, nn.LayerNorm):
         *,
         gain_offset: float = 0.0,
         cast: Cast = "after_gain",
-        fused: bool = False,
+        fused: bool | None = None,
     ) -> None:
         shape = list(_checks.check_normalized_shape(normalized_shape))
         super().__init__(shape, _rules.check_eps(eps), elementwise_affine, bias, device, dtype)
@@ -87,13 +82,23 @@ class LayerNorm(_Affine, nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(
-            input, self.normalized_shape, fused=self.fused, **self._options()
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            gain_offset=self.gain_offset,
+            cast=self.cast,
+            fused=self.fused,
         )
 
 
 class RMSNorm(_Affine, nn.RMSNorm):
-    """A drop-in for ``torch.nn.RMSNorm`` that calls :func:`.functional.rms_norm`.
+    r"""Scale each token by its root mean square (Zhang and Sennrich, 2019).
 
+    .. math:: y = \gamma \, \frac{x}{\sqrt{\frac{1}{n} \sum_i x_i^2 + \epsilon}}
+
+    A drop-in for ``torch.nn.RMSNorm``. :func:`.functional.rms_norm` explains the options.
     ``bias=True`` adds a bias. With a ``gain_offset`` the weight starts at ``1 - gain_offset``,
     in this layer and the others.
 
@@ -113,7 +118,7 @@ class RMSNorm(_Affine, nn.RMSNorm):
         bias: bool = False,
         gain_offset: float = 0.0,
         cast: Cast = "after_gain",
-        fused: bool = False,
+        fused: bool | None = None,
     ) -> None:
         shape = list(_checks.check_normalized_shape(normalized_shape))
         eps = None if eps is None else _rules.check_eps(eps)
@@ -123,11 +128,22 @@ class RMSNorm(_Affine, nn.RMSNorm):
         self.register_forward_pre_hook(_stay_off_fast_path)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.normalized_shape, fused=self.fused, **self._options())
+        return functional.rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            bias=self.bias,
+            gain_offset=self.gain_offset,
+            cast=self.cast,
+            fused=self.fused,
+        )
 
 
 class PartialRMSNorm(RMSNorm):
-    """An :class:`RMSNorm` that calls :func:`.functional.partial_rms_norm`.
+    r"""Scale each token by the RMS of its first k = ⌈n·p⌉ entries (Zhang and Sennrich, 2019).
+
+    .. math:: y = \gamma \, \frac{x}{\sqrt{\frac{1}{k} \sum_{i \le k} x_i^2 + \epsilon}}
 
     The attribute ``k`` is the number of entries it reads. Its state dict is RMSNorm's.
 
@@ -148,15 +164,32 @@ class PartialRMSNorm(RMSNorm):
         bias: bool = False,
         gain_offset: float = 0.0,
         cast: Cast = "after_gain",
-        fused: bool = False,
+        fused: bool | None = None,
     ) -> None:
-        arguments = normalized_shape, eps, elementwise_affine, device, dtype
-        super().__init__(*arguments, bias=bias, gain_offset=gain_offset, cast=cast, fused=fused)
+        super().__init__(
+            normalized_shape,
+            eps,
+            elementwise_affine,
+            device,
+            dtype,
+            bias=bias,
+            gain_offset=gain_offset,
+            cast=cast,
+            fused=fused,
+        )
         self.k = _rules.partial_size(math.prod(self.normalized_shape), p, k)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.partial_rms_norm(
-            x, self.normalized_shape, k=self.k, fused=self.fused, **self._options()
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            k=self.k,
+            bias=self.bias,
+            gain_offset=self.gain_offset,
+            cast=self.cast,
+            fused=self.fused,
         )
 
     def extra_repr(self) -> str:
@@ -201,7 +234,17 @@ class _BatchNorm(_Affine, nn.modules.batchnorm._BatchNorm):
             momentum = 1 / (seen + 1).to(torch.promote_types(mean.dtype, torch.float32))
         training = self.training or mean is None
         y = functional.batch_norm(
-            input, mean, var, training=training, momentum=momentum, mask=mask, **self._options()
+            input,
+            mean,
+            var,
+            self.weight,
+            self.bias,
+            training,
+            momentum,
+            self.eps,
+            mask=mask,
+            gain_offset=self.gain_offset,
+            cast=self.cast,
         )
         if seen is not None:  # last, so that a rejected batch leaves no trace
             seen.add_(1 if mask is None else mask.sum() > 1)
@@ -209,8 +252,11 @@ class _BatchNorm(_Affine, nn.modules.batchnorm._BatchNorm):
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
-    """A drop-in for ``torch.nn.BatchNorm1d`` that calls :func:`.functional.batch_norm`.
+    r"""Centre and scale each feature c across the batch (Ioffe and Szegedy, 2015).
 
+    .. math:: y_c = \gamma_c \, \frac{x_c - \mu_c}{\sqrt{\sigma_c^2 + \epsilon}} + \beta_c
+
+    A drop-in for ``torch.nn.BatchNorm1d``, which uses running statistics in evaluation.
     It takes ``[N, C]`` or ``[N, C, L]``, and ``layer(x, mask=...)`` leaves padding out.
     ``momentum=None`` keeps a plain average over batches.
 
@@ -223,7 +269,11 @@ class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
 
 
 class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
-    """A drop-in for ``torch.nn.BatchNorm2d``: :class:`BatchNorm1d` for ``[N, C, H, W]``.
+    r""":class:`BatchNorm1d` for ``[N, C, H, W]`` (Ioffe and Szegedy, 2015).
+
+    .. math:: y_c = \gamma_c \, \frac{x_c - \mu_c}{\sqrt{\sigma_c^2 + \epsilon}} + \beta_c
+
+    A drop-in for ``torch.nn.BatchNorm2d``. A channel's statistics run over N, H and W.
 
     >>> BatchNorm2d(3)(torch.ones(2, 3, 5, 5)).shape
     torch.Size([2, 3, 5, 5])

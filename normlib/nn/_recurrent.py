@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
-from normlib.nn import _cells, _checks
+from normlib.nn import _cells, _recurrent_checks
 from normlib.nn._cells import Cell, Norm, State
 from normlib.nn._layers import LayerNorm
 from normlib.reference import _rules
@@ -63,7 +63,9 @@ class _Recurrent(nn.Module):
         skip_leading_zeros: bool,
     ) -> None:
         super().__init__()
-        _checks.check_recurrent(input_size, hidden_size, num_layers, proj_size, dropout, norm)
+        _recurrent_checks.check_recurrent(
+            input_size, hidden_size, num_layers, proj_size, dropout, norm
+        )
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.bias, self.batch_first, self.dropout = bias, batch_first, float(dropout)
         self.bidirectional, self.proj_size = bidirectional, proj_size
@@ -87,7 +89,7 @@ class _Recurrent(nn.Module):
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
         x = input.data if isinstance(input, PackedSequence) else input
-        _checks.check_sequence(x, self.input_size, self.cells[0].weight_ih)
+        _recurrent_checks.check_sequence(x, self.input_size, self.cells[0].weight_ih)
         if isinstance(input, PackedSequence):
             sizes = input.batch_sizes.tolist()
             state = self._first_state(hx, x, (sizes[0],))
@@ -127,7 +129,7 @@ class _Recurrent(nn.Module):
                 "Pass (h_0, c_0), or None for zeros."
             )
         for (name, shape), s in zip(shapes.items(), state, strict=True):
-            _checks.check_like_weight(name, s, self.cells[0].weight_ih)
+            _recurrent_checks.check_like_weight(name, s, self.cells[0].weight_ih)
             _rules.check_shape(name, s.shape, shape, "with layers first even if batch_first")
         return state
 

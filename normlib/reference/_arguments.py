@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normlib.reference._core import Array, Axes, Norm
+from normlib.reference._norm import Array, Axes, Norm
 from normlib.reference._rules import check_eps, check_shape, is_integer, partial_size
 
 Optional = ArrayLike | None

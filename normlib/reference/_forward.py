@@ -3,7 +3,8 @@
 from numpy.typing import ArrayLike
 
 from normlib.reference._arguments import partial, per_example, per_feature
-from normlib.reference._core import Array, forward
+from normlib.reference._core import forward
+from normlib.reference._norm import Array
 
 
 def layer_norm(

@@ -15,6 +15,8 @@ import pytest
 from normlib.lab._book import _downloads
 from tests.book.cells import NOTEBOOKS, ROOT, cells, tags
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 CHAPTER = "chapters/02-layer-norm"
 

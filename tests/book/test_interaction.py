@@ -8,6 +8,8 @@ import pytest
 import normlib
 from normlib import lab
 
+pytestmark = pytest.mark.slow
+
 
 def slide(figure, name, label):
     """Move a slider by keyboard until it reads ``label``."""

@@ -12,6 +12,8 @@ from nbclient.exceptions import CellExecutionError
 from normlib.lab.checkpoints import reason_to_skip
 from tests.book.cells import NOTEBOOKS, ROOT, cells, tags
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def kernel(folder):

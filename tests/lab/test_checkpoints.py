@@ -14,6 +14,7 @@ import torch
 from normlib.lab import checkpoints
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
 NEEDY = ["13-real-models", "14-porting"]
 
 
@@ -60,7 +61,7 @@ def against(handler, tmp_path):
 
 
 def test_the_hubs_notice_to_anonymous_readers_is_not_printed(anonymous):
-    done = anonymous(sys.executable, Path(__file__).with_name("ask_the_hub.py"))
+    done = anonymous(sys.executable, ROOT / "tests/programs/ask_the_hub.py")
     before, after = done.stderr.split("now normlib")
     assert "anonymous requests" in before and "anonymous requests" not in after
     assert done.stdout.strip() == "None"

@@ -13,6 +13,8 @@ from normlib.lab import __main__ as command_line
 from normlib.lab.__main__ import main
 from normlib.lab.experiments import EXPERIMENTS
 
+pytestmark = pytest.mark.slow
+
 SHORT_LSTM = Path(__file__).with_name("short_lstm.py")
 
 

@@ -14,6 +14,8 @@ from normlib import lab, nn
 from normlib.lab import data, models, plain, report
 from normlib.lab._running import folder
 
+pytestmark = pytest.mark.slow
+
 TINY = lab.Experiment(
     "tiny",
     data=data.digits,

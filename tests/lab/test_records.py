@@ -12,6 +12,8 @@ from normlib import lab
 from normlib.lab import data
 from normlib.lab.experiments import EXPERIMENTS
 
+pytestmark = pytest.mark.slow
+
 ON_TEXT = [name for name, experiment in EXPERIMENTS.items() if experiment.data is data.characters]
 
 

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from normlib import nn
 from tests.nn.layers import build, each_layer, forward_and_backward
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -14,6 +14,8 @@ from torch.nn import Linear, Sequential
 from normlib import nn
 from tests.nn.layers import randomize
 
+pytestmark = pytest.mark.slow
+
 
 def setup(training):
     torch.manual_seed(0)

@@ -1,3 +1,4 @@
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -127,3 +128,12 @@ def test_bad_input(norm, arguments, error, message):
 def test_bad_options(norm, arguments, error, message):
     with pytest.raises(error, match=message):
         norm(np.ones((2, 3)), **arguments)
+
+
+def test_float32_layer_norm_needs_at_most_six_times_its_inputs_memory():
+    x = np.random.default_rng(0).standard_normal((512, 768), dtype=np.float32)
+    tracemalloc.start()
+    layer_norm(x, x[0], x[1])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 2 * x.nbytes < peak < 6 * x.nbytes

@@ -4,7 +4,7 @@ import itertools
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from normlib.lab import timing
 from normlib.lab._running import machine
 from normlib.lab._running.record import BOOK
-from normlib.lab.bench import _contestants
+from normlib.lab.bench import _contestants, _layers
 from normlib.lab.bench._contestants import FIRST
 
 FORMAT = 1
@@ -24,11 +24,15 @@ STEP_WIDTHS = [64, 256, 768]
 
 @dataclass(repr=False)
 class Benchmark:
-    """Typical seconds for norms alone, and for whole training steps."""
+    """Typical seconds for norms as functions, for whole training steps, and for layers."""
 
     settings: dict[str, Any]
     norms: list[dict[str, Any]]
     steps: list[dict[str, Any]]
+    layers: dict[str, dict[str, float]] = field(default_factory=dict)  # by case, then contestant
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"layers": {}, **state})  # an older pickle has none
 
     @property
     def source(self) -> str:
@@ -50,8 +54,8 @@ class Benchmark:
             raise ValueError(f"the cases are {cases}, got {rows, width, dtype}. Name one of them.")
         return {n["name"]: n[what] for n in found if n[what] is not None}
 
-    def step(self, width: int) -> dict[str, float]:
-        return {s["name"]: s["step"] for s in self.steps if s["width"] == width}
+    def step(self, width: int, tokens: int = 512) -> dict[str, float]:
+        return {s["name"]: s["step"] for s in self.steps if _size(s) == (width, tokens)}
 
     def table(self) -> str:
         lines = [self.source, f"A ratio is a time over that of {FIRST}."]
@@ -68,21 +72,30 @@ class Benchmark:
                     f"     {_cells(both, name, 5 * size)}{saved[name]:13,}" if name in both else ""
                 )
                 lines.append(f"{name:22}{_cells(forward, name, 2 * size)}{rest}")
-        for width in dict.fromkeys(s["width"] for s in self.steps):
-            lines.append(f"\n{f'step, width {width}':30}ms  ratio")
-            times = self.step(width)
+        for width, tokens in dict.fromkeys(map(_size, self.steps)):
+            lines.append(f"\n{f'step, {tokens} x {width}':30}ms  ratio")
+            times = self.step(width, tokens)
             lines += [f"{k:22}{t * 1e3:10.2f}{t / times[FIRST]:7.2f}" for k, t in times.items()]
+        for title, times in self.layers.items():
+            lines.append(f"\n{title:30}us  over the first")
+            first = next(iter(times.values()))
+            lines += [f"{k:22}{t * 1e6:10.1f}{t / first:7.2f}" for k, t in times.items()]
         return "\n".join(lines)
 
     def save(self, path: Path) -> None:
-        text = json.dumps({"format": FORMAT, **asdict(self)}).replace("}, {", "},\n{")
+        parts = {name: part for name, part in asdict(self).items() if part != {}}
+        text = json.dumps({"format": FORMAT, **parts}).replace("}, {", "},\n{")
         machine.write_whole(path, text + "\n")
 
     @classmethod
     def load(cls, path: Path | str) -> "Benchmark":
         return machine.read_record(
-            path, FORMAT, lambda s: cls(s["settings"], s["norms"], s["steps"])
+            path, FORMAT, lambda s: cls(s["settings"], s["norms"], s["steps"], s.get("layers", {}))
         )
+
+
+def _size(step: dict[str, Any]) -> tuple[int, int]:
+    return step["width"], step.get("tokens", 512)
 
 
 def _cells(times: dict[str, float], name: str, moved: int) -> str:
@@ -118,15 +131,18 @@ def run(
         "freed_memory_kept": timing.keep_freed_memory(),
     }
     torch.manual_seed(0)
+    layers = {} if cuda or shapes else _layers.time_layers(rounds)
     shapes = shapes or (GPU_SHAPES if cuda else SHAPES)
     norms, steps = [], []
     for dtype, shape in tqdm(
         list(itertools.product([torch.float32, torch.bfloat16], shapes)), "norms"
     ):
         rows, n = shape
-        turns = rounds if rows * n > 2**22 else 4 * rounds
+        turns = rounds if rows * n > 2**22 else 3 * rounds
         norms += _contestants.time_norms(rows, n, dtype, device, turns, compiled)
     for width in tqdm(widths, "steps"):
-        steps += _contestants.time_steps(width, device, 4 * rounds)
+        steps += _contestants.time_steps(width, 512, device, 3 * rounds)
+        if width < 768 or cuda:  # on a CPU the widest would take many minutes
+            steps += _contestants.time_steps(width, 8 * 512, device, rounds)
     settings["versions"] = machine.versions("triton" if cuda else "numba")
-    return Benchmark(settings, norms, steps)
+    return Benchmark(settings, norms, steps, layers)

@@ -39,7 +39,8 @@ def _norms(n: int, compiled: bool) -> dict[str, tuple[str, Callable[..., Tensor]
         "torch RMSNorm": (rms, lambda x, w, b: F.rms_norm(x, shape, w, EPS)),
         "formula RMSNorm": (rms, _formula),
         "formula pRMSNorm": (part, partial(_formula, k=-(-n // 16))),
-        "unfused RMSNorm": (rms, lambda x, w, b: ours.rms_norm(x, shape, w, EPS)),
+        "unfused RMSNorm": (rms, lambda x, w, b: ours.rms_norm(x, shape, w, EPS, fused=False)),
+        "unfused LayerNorm": (layer, lambda x, w, b: ours.layer_norm(x, shape, w, b, fused=False)),
     }
     if compiled:
         torch.compiler.reset()
@@ -108,8 +109,8 @@ def time_norms(
     ]
 
 
-def time_steps(width: int, device: torch.device, rounds: int) -> list[dict[str, Any]]:
-    """A training step of a two-layer Transformer on 512 tokens, with each norm in turn."""
+def time_steps(width: int, tokens: int, device: torch.device, rounds: int) -> list[dict[str, Any]]:
+    """A training step of a two-layer Transformer, with each norm in turn."""
     norms: dict[str, Callable[[int], torch.nn.Module]] = {
         FIRST: partial(nn.RMSNorm, eps=EPS, fused=True),
         AGAIN: partial(nn.RMSNorm, eps=EPS, fused=True),
@@ -119,7 +120,7 @@ def time_steps(width: int, device: torch.device, rounds: int) -> list[dict[str, 
         "formula RMSNorm": plain.RMSNorm,
         "no norm": torch.nn.Identity,
     }
-    codes = torch.randint(96, (2, 16, 32), device=device)
+    codes = torch.randint(96, (2, tokens // 32, 32), device=device)
 
     def stepper(norm: Callable[[int], torch.nn.Module]) -> Callable[[], None]:
         model = Transformer(2, norm=norm, width=width).to(device)
@@ -134,4 +135,7 @@ def time_steps(width: int, device: torch.device, rounds: int) -> list[dict[str, 
         return step
 
     times = timing.race({name: stepper(norm) for name, norm in norms.items()}, rounds)
-    return [{"width": width, "name": name, "step": time} for name, time in times.items()]
+    return [
+        {"width": width, "tokens": tokens, "name": name, "step": time}
+        for name, time in times.items()
+    ]

@@ -4,67 +4,86 @@ import ctypes
 import functools
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.core.ccallback import CFunc
 from torch import Tensor
 
-from normlib.nn._fused import Options
-from normlib.nn.kernels import _machine, _rows, _threads
-from normlib.nn.kernels._machine import count, pointer
+from normlib.nn.kernels import _intrinsics, _rows, _threads
+from normlib.nn.kernels._intrinsics import count, pointer
+from normlib.nn.kernels._options import Gradients, Options
 
-GRAIN = 32_768  # entries that are worth waking a thread for
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and these kernels only work compiled")
+
+GRAIN = 8_192  # entries that are worth waking a thread for
+_CPU = torch.device("cpu")
 
 
 class Job(ctypes.Structure):
-    """Two counters for the threads, then sizes, and addresses that are 0 for an absent tensor."""
+    """What a kernel reads in place of arguments. A field that is left out is 0."""
 
     _fields_ = [
-        *((name, ctypes.c_int64) for name in ("started", "finished", "blocks", "rows", "n", "k")),
-        *((name, ctypes.c_double) for name in ("eps", "gain_offset")),
-        *((name, ctypes.c_int64) for name in ("x", "out", "statistics", "weight", "weight_size")),
-        *((name, ctypes.c_int64) for name in ("bias", "bias_size", "dy", "totals", "dweight")),
-        ("parts", ctypes.c_int64),
+        ("parts_started", ctypes.c_int64),  # two counters that the threads share
+        ("parts_finished", ctypes.c_int64),
+        ("parts", ctypes.c_int64),  # one for each thread, of one or more blocks
+        ("blocks", ctypes.c_int64),
+        ("rows", ctypes.c_int64),
+        ("n", ctypes.c_int64),
+        ("k", ctypes.c_int64),
+        ("eps", ctypes.c_double),
+        ("gain_offset", ctypes.c_double),
+        ("weight_itemsize", ctypes.c_int64),
+        ("bias_itemsize", ctypes.c_int64),
+        ("x", ctypes.c_int64),  # from here on, addresses
+        ("weight", ctypes.c_int64),
+        ("bias", ctypes.c_int64),
+        ("y", ctypes.c_int64),
+        ("statistics", ctypes.c_int64),
+        ("dy", ctypes.c_int64),
+        ("dx", ctypes.c_int64),
+        ("dweight", ctypes.c_int64),
+        ("dbias", ctypes.c_int64),
+        ("block_sums", ctypes.c_int64),
     ]
 
 
-_JOB = np.dtype(Job)
+_JOB, _FINISHED = np.dtype(Job), Job.parts_finished.offset
 
 
 @functools.cache
-def _worker(backward: bool, half: bool, center: bool, biased: bool, round_first: bool) -> Any:
-    kind, size = (np.uint16, 2) if half else (np.float32, 4)
-    flags = center, biased, round_first
+def _worker(backward: bool, half: bool, center: bool, biased: bool, round_first: bool) -> CFunc:
+    entry, itemsize = (np.uint16, 2) if half else (np.float32, 4)
+    variant = _rows.Variant(itemsize, center, biased, round_first)
     # Numba's cache watches only this file, but its key includes the values closed over.
-    sources = zlib.crc32(Path(_rows.__file__).read_bytes() + Path(_machine.__file__).read_bytes())
+    sources = zlib.crc32(
+        Path(_rows.__file__).read_bytes() + Path(_intrinsics.__file__).read_bytes()
+    )
 
     def work(address: int) -> int:
         job = numba.carray(pointer(address, _JOB), 1)[0]
-        n = job.n
-        gain = _rows.widen(job.weight, job.weight_size, n, job.gain_offset)
-        bias = _rows.widen(job.bias, job.bias_size, n if biased and not backward else 0, 0.0)
+        gain = _rows.widen(job.weight, job.weight_itemsize, job.n, job.gain_offset)
+        bias = _rows.widen(job.bias, job.bias_itemsize, job.n if job.bias else 0, 0.0)
         # Each part is one stretch of rows, as in torch's operations, whose data it then finds in
         # its own cache. A thread takes a second part only if another has not turned up.
         for _ in range(job.parts):
             part = count(address)
             if part >= job.parts:
                 break
-            for block in range(
-                part * job.blocks // job.parts, (part + 1) * job.blocks // job.parts
-            ):
-                rows = block * job.rows // job.blocks, (block + 1) * job.rows // job.blocks
+            first, last = part * job.blocks // job.parts, (part + 1) * job.blocks // job.parts
+            for block in range(first, last):
                 if backward:
-                    totals = pointer(job.totals + 8 * (1 + biased) * n * block, np.float64)
-                    _rows.backward(job, rows, gain, totals, kind, size, flags)
+                    _rows.backward(job, block, gain, entry, variant)
                 else:
-                    _rows.forward(job, rows, gain, bias, kind, size, flags)
-            if backward and count(address + 8) == job.parts - 1:
+                    _rows.forward(job, block, gain, bias, entry, variant)
+            if backward and count(address + _FINISHED) == job.parts - 1:
                 _rows.add_blocks(job, biased)
         return sources
 
-    work.__qualname__ = "work_" + "".join(str(int(flag)) for flag in (backward, half, *flags))
+    flags = backward, half, center, biased, round_first
+    work.__qualname__ = "work_" + "".join(str(int(flag)) for flag in flags)
     build = functools.partial(numba.cfunc, "int64(int64)", error_model="numpy")
     try:
         return build(cache=True)(work)
@@ -72,43 +91,70 @@ def _worker(backward: bool, half: bool, center: bool, biased: bool, round_first:
         return build()(work)
 
 
-def _parameter(tensor: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.element_size())
-
-
-def _run(job: Job, backward: bool, x: Tensor, biased: bool, o: Options) -> None:
-    half = x.dtype is torch.bfloat16
-    round_first = half and o.round_first and (biased or job.weight != 0)
-    job.parts = threads = min(torch.get_num_threads(), job.blocks, job.rows * job.n // GRAIN + 1)
-    _threads.run(_worker(backward, half, o.center, biased, round_first), job, threads)
-
-
 def forward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, o: Options, keep: bool
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
-    rows, y = x.numel() // o.n, torch.empty_like(x)
-    kept = x.new_empty((rows, 3), dtype=torch.float64) if keep else None
-    job = Job(
-        *(0, 0, min(rows, torch.get_num_threads()), rows, o.n, o.k, o.eps, o.gain_offset),
-        *(x.data_ptr(), y.data_ptr(), _parameter(kept)[0], *_parameter(weight), *_parameter(bias)),
-    )
-    _run(job, False, x, bias is not None, o)
-    return y, kept
+    rows, y, statistics = x.numel() // options.n, torch.empty_like(x), None
+    threads = _threads_for(rows, options.n, blocks=rows)
+    job = Job(parts=threads, blocks=threads, rows=rows, x=x.data_ptr(), y=y.data_ptr())
+    if keep:
+        statistics = torch.empty(rows, 3, dtype=torch.float64, device=_CPU)
+        job.statistics = statistics.data_ptr()
+    if bias is not None:
+        job.bias, job.bias_itemsize = bias.data_ptr(), bias.itemsize
+    _run(job, x, weight, options, threads, backward=False, biased=bias is not None)
+    return y, statistics
 
 
 def backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, kept: Tensor, bias: torch.dtype | None, o: Options
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    rows, dx = x.numel() // o.n, torch.empty_like(x)
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    bias_dtype: torch.dtype | None,
+    options: Options,
+) -> Gradients:
+    rows, dx, dweight, dbias = x.numel() // options.n, torch.empty_like(x), None, None
     # The blocks do not depend on the number of threads, so neither does any bit of the result.
-    blocks = min(-(-rows // 64), 32)
-    totals = kept.new_empty((blocks, (1 if bias is None else 2) * o.n))
-    dweight = None if weight is None else torch.empty_like(weight)
-    dbias = None if bias is None else x.new_empty(o.n, dtype=bias)
+    blocks = min((rows + 63) // 64, 32)
+    threads = _threads_for(rows, options.n, blocks)
+    block_sums = statistics.new_empty(blocks * (1 if bias_dtype is None else 2) * options.n)
     job = Job(
-        *(0, 0, blocks, rows, o.n, o.k, o.eps, o.gain_offset, x.data_ptr(), dx.data_ptr()),
-        *(kept.data_ptr(), *_parameter(weight), *_parameter(dbias), dy.data_ptr()),
-        *(totals.data_ptr(), _parameter(dweight)[0]),
+        parts=threads,
+        blocks=blocks,
+        rows=rows,
+        x=x.data_ptr(),
+        statistics=statistics.data_ptr(),
+        dy=dy.data_ptr(),
+        dx=dx.data_ptr(),
+        block_sums=block_sums.data_ptr(),
     )
-    _run(job, True, x, bias is not None, o)
+    if weight is not None:
+        dweight = torch.empty_like(weight)
+        job.dweight = dweight.data_ptr()
+    if bias_dtype is not None:
+        dbias = torch.empty(options.n, dtype=bias_dtype, device=_CPU)
+        job.dbias, job.bias_itemsize = dbias.data_ptr(), dbias.itemsize
+    _run(job, x, weight, options, threads, backward=True, biased=dbias is not None)
     return dx, dweight, dbias
+
+
+def _threads_for(rows: int, n: int, blocks: int) -> int:
+    return min(torch.get_num_threads(), blocks, rows * n // GRAIN + 1)
+
+
+def _run(
+    job: Job,
+    x: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    threads: int,
+    backward: bool,
+    biased: bool,
+) -> None:
+    job.n, job.k, job.eps, job.gain_offset = options.n, options.k, options.eps, options.gain_offset
+    if weight is not None:
+        job.weight, job.weight_itemsize = weight.data_ptr(), weight.itemsize
+    half = x.dtype is torch.bfloat16
+    round_first = half and options.round_first and (biased or weight is not None)
+    _threads.run(_worker(backward, half, options.center, biased, round_first), job, threads)

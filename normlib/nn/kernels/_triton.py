@@ -41,12 +41,18 @@ def _deviations(
 
 
 @triton.jit
+def _add_to(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointer, tl.load(pointer, mask, 0.0) + value, mask)
+    tl.debug_barrier()  # the next row's load may belong to another thread
+
+
+@triton.jit
 def forward(
     X: tl.tensor,
     W: tl.tensor,
     B: tl.tensor,
     Y: tl.tensor,
-    KEPT: tl.tensor,
+    STATISTICS: tl.tensor,
     rows: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -57,6 +63,7 @@ def forward(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """y = gain · x̂ + bias, where x̂ = (x - mean) / sqrt(variance + eps)."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     real, start = row < rows, row * n
@@ -74,14 +81,14 @@ def forward(
     shrink = ((254 - tl.minimum(tl.maximum(exponent, 1), 253)) << 23).to(tl.float32, bitcast=True)
     z = (x * shrink).to(tl.float32)
     squares = tl.sum(tl.where(column < k, z * z, 0.0), 1, keep_dims=True)
-    r = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, k * 1.0) + eps * shrink * shrink))
-    if KEPT is not None:
-        tl.store(KEPT + 3 * row, shift, real)
-        tl.store(KEPT + 3 * row + 1, shrink, real)
-        tl.store(KEPT + 3 * row + 2, r, real)
+    inv_std = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(squares, k * 1.0) + eps * shrink * shrink))
+    if STATISTICS is not None:
+        tl.store(STATISTICS + 3 * row, shift, real)
+        tl.store(STATISTICS + 3 * row + 1, shrink, real)
+        tl.store(STATISTICS + 3 * row + 2, inv_std, real)
 
     dtype: tl.constexpr = Y.dtype.element_ty
-    y = z * r
+    y = z * inv_std
     if W is not None:
         y = _round(y, dtype) if ROUND_FIRST else y
         y = y * (_load(W + column, column < n) + gain_offset)
@@ -96,7 +103,7 @@ def backward(
     DY: tl.tensor,
     X: tl.tensor,
     W: tl.tensor,
-    KEPT: tl.tensor,
+    STATISTICS: tl.tensor,
     DX: tl.tensor,
     DW: tl.tensor,
     DB: tl.tensor,
@@ -109,12 +116,15 @@ def backward(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     SUM: tl.constexpr,
+    SUMS_IN_MEMORY: tl.constexpr,
 ) -> None:
-    """Each program takes every num_programs-th tile, and writes one row of DW and DB."""
+    """dx = (g - mean(g) - x̂ · (g · x̂) / k) / sqrt(variance + eps), where g = gain · dy.
+
+    Each program takes every num_programs-th tile, and leaves its Σ dy · x̂ and Σ dy in one row of
+    DW and DB.
+    """
     program, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    gain = 1.0
-    if W is not None:
-        gain = _load(W + column, column < n) + gain_offset
+    sums = program * n
     dw, db = tl.zeros((ROWS, WIDTH), SUM), tl.zeros((ROWS, WIDTH), SUM)
 
     first = program * ROWS
@@ -123,25 +133,35 @@ def backward(
         real, start = row < rows, row * n
         inside = real & (column < n)
         x, dy = _load(X + start + column, inside), _load(DY + start + column, inside)
-        shrink = tl.load(KEPT + 3 * row + 1, real, 0.0).to(tl.float32)
-        r = tl.load(KEPT + 3 * row + 2, real, 0.0).to(tl.float32)
+        shrink = tl.load(STATISTICS + 3 * row + 1, real, 0.0).to(tl.float32)
+        inv_std = tl.load(STATISTICS + 3 * row + 2, real, 0.0).to(tl.float32)
         if CENTER:
-            x = _deviations(x, X, start, real, inside) - tl.load(KEPT + 3 * row, real, 0.0)
-        x_hat = tl.where(inside, (x * shrink).to(tl.float32) * r, 0.0)
+            x = _deviations(x, X, start, real, inside) - tl.load(STATISTICS + 3 * row, real, 0.0)
+        x_hat = tl.where(inside, (x * shrink).to(tl.float32) * inv_std, 0.0)
 
-        g = gain * dy
+        if DW is not None:
+            share = dy * (_round(x_hat, DX.dtype.element_ty) if ROUND_FIRST else x_hat)
+            if SUMS_IN_MEMORY:
+                _add_to(DW + sums + column, share, column < n)
+            else:
+                dw += share
+        if DB is not None:
+            if SUMS_IN_MEMORY:
+                _add_to(DB + sums + column, dy, column < n)
+            else:
+                db += dy
+
+        g = dy
+        if W is not None:
+            g = dy * (_load(W + column, column < n) + gain_offset)
         slope = tl.sum((g * x_hat).to(SUM), 1, keep_dims=True) / k
         if CENTER:
             g = g - (tl.sum(g.to(SUM), 1, keep_dims=True) / n).to(tl.float32)
-        dx = (g - tl.where(column < k, x_hat * slope.to(tl.float32), 0.0)) * r * shrink
+        dx = (g - tl.where(column < k, x_hat * slope.to(tl.float32), 0.0)) * inv_std * shrink
         tl.store(DX + start + column, _cast(dx, DX.dtype.element_ty), inside)
-        if DW is not None:
-            dw += dy * (_round(x_hat, DX.dtype.element_ty) if ROUND_FIRST else x_hat)
-        if DB is not None:
-            db += dy
         first += tl.num_programs(0) * ROWS
 
-    if DW is not None:
-        tl.store(DW + program * n + column, tl.sum(dw, 0, keep_dims=True), column < n)
-    if DB is not None:
-        tl.store(DB + program * n + column, tl.sum(db, 0, keep_dims=True), column < n)
+    if DW is not None and not SUMS_IN_MEMORY:
+        tl.store(DW + sums + column, tl.sum(dw, 0, keep_dims=True), column < n)
+    if DB is not None and not SUMS_IN_MEMORY:
+        tl.store(DB + sums + column, tl.sum(db, 0, keep_dims=True), column < n)

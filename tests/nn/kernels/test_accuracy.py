@@ -1,4 +1,4 @@
-"""The formulas' accuracy tests, run again on each kernel."""
+"""The cases that only a kernel could get wrong. tests/test_accuracy.py has the rest."""
 
 from functools import partial
 
@@ -6,11 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests import test_accuracy as formulas
 from tests.oracle import NORMS, allowed, roundings, run_torch
-
-globals().update({name: test for name, test in vars(formulas).items() if name.startswith("test_")})
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # its NumPy interpreter
+from tests.test_accuracy import check
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +20,9 @@ def norm(request):
     return request.param
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (131, 769), (700, 65), (2, 16_384)])
+@pytest.mark.parametrize("shape", [(1, 1), (131, 769), (700, 65), (5, 8192), (2, 16_384)])
 def test_rows_and_widths_that_fill_no_whole_block(backend, launches, norm, shape):
-    formulas.check(backend, norm, np.random.default_rng(0).standard_normal(shape) + 3, seed=1)
+    check(backend, norm, np.random.default_rng(0).standard_normal(shape) + 3, seed=1)
     assert launches == ["forward", "backward"]
 
 

@@ -18,7 +18,6 @@ from normlib.nn.functional import layer_norm, rms_norm
 from tests.nn.layers import PER_TOKEN, build, forward_and_backward, randomize
 
 each_layer = pytest.mark.parametrize("name", PER_TOKEN)
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
 def pair(name, kernel=None, **options):
@@ -104,6 +103,7 @@ def test_checkpointing(kernel, launches, reentrant):
     ("name", "options", "dynamic"),
     [("LayerNorm", {}, True), ("PartialRMSNorm", {"elementwise_affine": False}, False)],
 )
+@pytest.mark.slow
 def test_compiles_as_one_graph(kernel, launches, name, options, dynamic):
     torch.compiler.reset()
     fused, plain, x = pair(name, kernel, **options)
@@ -112,6 +112,7 @@ def test_compiles_as_one_graph(kernel, launches, name, options, dynamic):
     assert launches == ["forward", "backward"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_inductor(device):
     fused, plain, x = (part.to(device) for part in pair("RMSNorm"))
@@ -126,6 +127,7 @@ def test_backward_keeps_the_input_the_gain_and_three_numbers_a_row(kernel):
     assert saved_bytes(lambda: layer(x)) == x.nbytes + layer.weight.nbytes + 7 * 3 * 8
 
 
+@pytest.mark.slow
 def test_the_operator_passes_torchs_own_checks():
     x, w, b = (torch.randn(shape, requires_grad=True) for shape in ([5, 2, 3], [2, 3], [2, 3]))
     report = torch.library.opcheck(torch.ops.normlib.norm, (x, w, b, 6, 6, True, 1e-5, 0.0, False))
@@ -142,6 +144,7 @@ def test_the_operator_passes_torchs_own_checks():
     ],
     ids=["export", "make_fx", "trace"],
 )
+@pytest.mark.slow
 def test_a_recorded_graph_works_on_new_input(record):
     fused, plain, x = pair("RMSNorm")
     assert_close(record(fused, x)(x.flip(0)), plain(x.flip(0)))
@@ -182,5 +185,5 @@ def test_other_dtypes_empty_batches_and_meta_tensors_get_the_formula():
 def test_a_row_past_the_width_limit_gets_the_formula(kernel, launches):
     layer = randomize(nn.RMSNorm(16_385, device=kernel.device, dtype=kernel.dtype, fused=True))
     x = torch.randn(16_385).to(layer.weight)
-    assert_close(layer(x), rms_norm(x, 16_385, layer.weight))
+    assert_close(layer(x), rms_norm(x, 16_385, layer.weight, fused=False))
     assert bool(launches) == kernel.module.__name__.endswith("_cpu")

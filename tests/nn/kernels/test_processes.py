@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,20 +11,7 @@ import torch
 import normlib
 from normlib.nn.kernels import _threads
 from tests.oracle import run_torch
-
-ONE_CALL = """
-import torch, normlib.nn
-y = normlib.nn.RMSNorm(2, fused=True)(torch.tensor([3.0, 4.0]))
-print(round(y[0].item(), 4), normlib.__file__)
-"""
-
-
-def python(script, cwd=None, **variables):
-    environment = {k: v for k, v in {**os.environ, **variables}.items() if v is not None}
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=cwd, env=environment, capture_output=True, timeout=280
-    )
-    return (done.stdout + done.stderr).decode()
+from tests.programs import run_program
 
 
 @pytest.fixture
@@ -70,61 +55,56 @@ def test_forked_workers_after_the_parent_has_used_threads(work):
     assert [torch.equal(got, want) for got in loader] == [True] * 4
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached(tmp_path):
     options = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    first, second = python(ONE_CALL, **options), python(ONE_CALL, **options)
+    first, second = (run_program("one_call", "True", **options) for _ in range(2))
     assert "data saved" in first and "0.8485" in first
     assert "data loaded" in second and "data saved" not in second and "0.8485" in second
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_write(tmp_path):
     # Files in the caches' places stop root too, which permissions would not.
     ignore = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(Path(normlib.__file__).parent, tmp_path / "normlib", ignore=ignore)
     (blocked := package / "nn/kernels/__pycache__").touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    assert f"0.8485 {package}" in python(ONE_CALL, cwd=tmp_path, **homes)
+    assert f"0.8485 {package}" in run_program("one_call", "True", PYTHONPATH=str(tmp_path), **homes)
     assert not list(tmp_path.rglob("*.nbi"))
 
 
-def test_a_missing_extra_is_named():
-    output = python("import sys; sys.modules['numba'] = None" + ONE_CALL)
-    assert (
-        'ImportError: fused=True needs Numba. In a clone of normlib, run pip install ".[fast]"'
-        in output
-    )
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["ImportError", "AttributeError", "no JIT"])
+def test_a_numba_that_does_not_work_stops_only_those_who_ask_for_it(tmp_path, fault):
+    (tmp_path / "numba.py").write_text(f"raise {fault}")
+    setting = {"NUMBA_DISABLE_JIT": "1"} if fault == "no JIT" else {"PYTHONPATH": str(tmp_path)}
+    said = run_program("one_call", "None", "False", "True", **setting)
+    assert said.count("0.8485") == 2 and "Warning" not in said
+    assert 'fused=True needs Numba. In a clone of normlib, run pip install ".[fast]"' in said
 
 
-COMPILE = """
-import re, triton, triton.language as tl
-from triton.backends.compiler import GPUTarget
-from normlib.nn.kernels import _cuda, _triton
-
-for dtype, n, center in [("bf16", 4096, False), ("fp16", 100, False), ("fp32", 16384, True)]:
-    constants = {**_cuda.tile(n), "CENTER": center, "ROUND_FIRST": dtype == "fp16"}
-    constants.update({} if center else {"B": None, "DB": None})
-    constants.update({"k": 1, "rows": 1} if n == 100 else {})  # a launch makes each 1 a constant
-    constants["SUM"] = tl.float64 if dtype == "fp32" else tl.float32
-    types = {"KEPT": "*fp64", "DW": "*fp64", "DB": "*fp64", "eps": "fp32", "gain_offset": "fp32"}
-    types.update(dict.fromkeys(["rows", "n", "k"], "i32"), **dict.fromkeys(constants, "constexpr"))
-    for kernel in (_triton.forward, _triton.backward):
-        names = kernel.arg_names
-        source = triton.compiler.ASTSource(
-            kernel,
-            {name: types.get(name, "*" + dtype) for name in names},
-            {name: constants[name] for name in names if name in constants},
-        )
-        options = {"num_warps": constants["num_warps"]}
-        built = triton.compile(source, GPUTarget("cuda", ARCH, 32), options)
-        assert built.asm["cubin"] and f".target sm_{ARCH}" in built.asm["ptx"]
-        row_offsets = re.findall(r"tt.addptr %(?:X|Y|DX|DY), .*", built.asm["ttir"])
-        assert (row_offsets or n == 100) and all("i64" in line for line in row_offsets)
-        print("built")
-"""
-
-
-@pytest.mark.parametrize("arch", [80, 90])
-def test_triton_compiles_for_real_cards(tmp_path, arch):
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["80", "90"])
+def test_triton_compiles_for_real_cards_and_its_backward_spills_nothing_up_to_width_8192(
+    tmp_path, arch
+):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
-    script = f"ARCH = {arch}" + COMPILE
-    assert python(script, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path)) == "built\n" * 6
+    said = run_program(
+        "compile_triton", arch, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path)
+    )
+    spilled = [line.split() for line in said.splitlines()]
+    assert len(spilled) == 10, said
+    assert all(
+        size == "0" for name, width, size in spilled if name == "backward" and int(width) <= 8192
+    ), said
+
+
+@pytest.mark.slow
+def test_random_autograd_programs_agree_with_the_formula_and_never_crash():
+    assert run_program("random_autograd") == "600 programs agree\n"
+
+
+@pytest.mark.slow
+def test_a_tensor_that_changes_before_the_backward_pass_is_an_error_and_no_crash():
+    assert run_program("changed_tensors").splitlines() == ["RuntimeError"] * 14

@@ -1,0 +1,82 @@
+"""The layers as a user builds them, beside torch's, and what a single call costs."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+import normlib
+from normlib import nn
+from normlib.lab import timing
+
+SHAPES = [(256, 64), (512, 768), (4096, 768)]
+PER_TOKEN: dict[str, Callable[[int], torch.nn.Module]] = {
+    "torch LayerNorm": torch.nn.LayerNorm,
+    "default LayerNorm": nn.LayerNorm,
+    "default RMSNorm": nn.RMSNorm,
+    "unfused LayerNorm": partial(nn.LayerNorm, fused=False),
+    "unfused RMSNorm": partial(nn.RMSNorm, fused=False),
+}
+
+
+def time_layers(rounds: int) -> dict[str, dict[str, float]]:
+    """Each case's seconds in float32 on a CPU, with its yardstick first."""
+    cases = {}
+    for rows, width in SHAPES:
+        calls = {name: _both_ways(kind(width), rows, width) for name, kind in PER_TOKEN.items()}
+        cases[f"{rows} × {width}"] = timing.race(calls, 4 * rounds)
+    images = {
+        "torch": _both_ways(torch.nn.BatchNorm2d(64), 32, 64, 28, 28),
+        "normlib": _both_ways(nn.BatchNorm2d(64), 32, 64, 28, 28),
+    }
+    cases["BatchNorm2d"] = timing.race(images, 2 * rounds)
+    cases["NumPy layer_norm"] = _numpy(2 * rounds)
+    for name in ("torch LayerNorm", "default LayerNorm"):
+        cases[f"one call, {name}"] = _after_other_work(PER_TOKEN[name](64), 4 * rounds)
+    return cases
+
+
+def _both_ways(layer: torch.nn.Module, *shape: int) -> Callable[[], object]:
+    x, dy = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    leaves = [x, *layer.parameters()]
+    return lambda: torch.autograd.grad(layer(x), leaves, dy)
+
+
+def _numpy(rounds: int) -> dict[str, float]:
+    x = np.random.default_rng(0).standard_normal((512, 768), dtype=np.float32)
+    gain, bias = x[:2]
+
+    def textbook() -> object:
+        centred = x - x.mean(-1, keepdims=True)
+        return gain * centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5) + bias
+
+    ours = partial(normlib.layer_norm, x, gain, bias)
+    return timing.race({"textbook": textbook, "normlib": ours}, rounds)
+
+
+def _after_other_work(layer: torch.nn.Module, rounds: int) -> dict[str, float]:
+    """A tiny call, timed after work that empties the caches and after a wait that does not."""
+    call, large = _both_ways(layer, 2, 64), np.zeros(2**23)
+
+    def wait() -> None:
+        end = time.perf_counter() + 0.003
+        while time.perf_counter() < end:
+            pass
+
+    def clock(before: Callable[[], object]) -> float:
+        call()
+        before()
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    others = {
+        "at once": call,
+        "after a wait": wait,
+        "after 64 MB": partial(np.negative, large, large),
+    }
+    samples = [[clock(before) for before in others.values()] for _ in range(rounds)]
+    return dict(zip(others, map(statistics.median, zip(*samples, strict=True)), strict=True))

@@ -1,0 +1,40 @@
+"""Questions about torch's state that it has no public way to ask. Its private calls are here."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_transforming() -> bool:
+    """Inside torch.func or forward mode, which need a derivative rule for each operation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_building_a_graph() -> bool:
+    """Under torch.compile, torch.export or make_fx."""
+    if torch.compiler.is_compiling():
+        return True
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow, so only when needed
+
+    return get_proxy_mode() is not None
+
+
+def is_watched() -> bool:
+    """Under a compiler or a mode, which sees operators and would miss work done on addresses."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+    )
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for a sparse tensor, and for a batch of gradients in disguise."""
+    return torch._C._has_storage(tensor)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """``function.apply`` without its Python wrapper, whose only work is for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

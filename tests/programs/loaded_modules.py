@@ -1,0 +1,5 @@
+import importlib
+import sys
+
+importlib.import_module(sys.argv[1])
+print(*sys.modules)

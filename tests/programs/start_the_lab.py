@@ -1,0 +1,4 @@
+from normlib import lab
+
+lab.start()
+print(lab.__file__)
