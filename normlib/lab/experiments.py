@@ -17,8 +17,7 @@ _RECURRENT_ARMS = {
     "pRMSNorm": plain.PartialRMSNorm,
 }
 
-_TEXT = {"rotary": True, "context": 64}
-_FOUR_LAYERS = partial(models.transformer, depth=4, **_TEXT)
+_FOUR_LAYERS = partial(models.transformer, depth=4, rotary=True, context=64)
 _SMALL = 8**-0.5  # 1/√(2L), for the 2L blocks of 4 layers
 _NORM_ARMS = {
     "no norm": Identity,
@@ -29,7 +28,7 @@ _NORM_ARMS = {
     "L2 norm": plain.L2Norm,
 }
 # Layouts all use one norm, so it can be torch's fast one.
-_WIDE = partial(layouts.build, norm=LayerNorm, heads=2, **_TEXT)
+_WIDE = partial(layouts.build, norm=LayerNorm, heads=2, rotary=True, context=64)
 _NARROW = partial(_WIDE, width=32, hidden=128)
 
 _ALL = [

@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     def padded_with(self, value: float, t: Tensor) -> Tensor:
         return t if self.mask is None else t.where(self.mask, value)
 
-    def count(self, t: Tensor) -> Tensor | int:
+    def size(self, t: Tensor) -> Tensor | int:
         if self.mask is None:
             return math.prod([t.shape[dim] for dim in self.dims])
         return self.mask.sum().clamp(min=1)
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     def mean(self, t: Tensor) -> Tensor:
         if self.dims == (-1,) and self.mask is None:
             return t.mean(-1, keepdim=True)  # the very call that Llama and Gemma make
-        return self.sum(t) / self.count(t)  # its backward pass is cheaper
+        return self.sum(t) / self.size(t)  # its backward pass is cheaper
 
 
 def fits_float32(eps: float) -> bool:
@@ -75,7 +75,7 @@ def centre_twice(z: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     rough, rest = _mean_in_two_parts(z.detach(), rows)
     # This term is zero, and carries the mean's gradient, which needs no extra digits.
     total = rows.sum(z)
-    minus_rest = (total.detach() - total) / rows.count(z) - rest
+    minus_rest = (total.detach() - total) / rows.size(z) - rest
     return z - rough + minus_rest, rough + rest
 
 

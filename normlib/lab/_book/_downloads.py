@@ -56,13 +56,14 @@ def write(app: Any, failure: Exception | None) -> None:
         for path in sorted(project.glob("chapters/*.ipynb"))
     }
 
-    for name, prepare in [("notebooks", dict), ("notebooks-for-a-class", _without_solutions)]:
+    for_class = {place: _without_solutions(notebook) for place, notebook in notebooks.items()}
+    for name, chosen in [("notebooks", notebooks), ("notebooks-for-a-class", for_class)]:
         with zipfile.ZipFile(out / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             archive.write(wheel, f"{name}/{wheel.name}")
             for path in [project / "constraints.txt", *project.glob("chapters/reference/*.md")]:
                 archive.write(path, f"{name}/{path.relative_to(project)}")
-            for place, notebook in notebooks.items():
-                archive.writestr(f"{name}/{place}", _text(prepare(notebook)))
+            for place, notebook in chosen.items():
+                archive.writestr(f"{name}/{place}", _text(notebook))
 
     if app.config.normlib_repository:
         address = f"{_site(app.config.normlib_repository)}downloads/{wheel.name}"

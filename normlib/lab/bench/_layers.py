@@ -73,7 +73,7 @@ def _after_other_work(layer: torch.nn.Module, rounds: int) -> dict[str, float]:
         call()
         return time.perf_counter() - start
 
-    others = {
+    others: dict[str, Callable[[], object]] = {
         "at once": call,
         "after a wait": wait,
         "after 64 MB": partial(np.negative, large, large),

@@ -8,19 +8,15 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import torch
 
-
-class Worker(Protocol):
-    """A compiled function of one address, as Numba's ``cfunc`` makes."""
-
-    address: int
-    ctypes: Callable[[int], int]
+if TYPE_CHECKING:
+    from numba.core.ccallback import CFunc
 
 
-def _find_openmp() -> Callable[[int, int, int, int], None] | None:
+def _find_openmp() -> Callable[..., None] | None:
     try:  # a library's handle also finds the symbols of the libraries that it links
         start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
@@ -34,7 +30,7 @@ _openmp = _find_openmp()
 _process = os.getpid()
 
 
-def run(worker: Worker, job: ctypes.Structure, threads: int) -> None:
+def run(worker: "CFunc", job: ctypes.Structure, threads: int) -> None:
     """Call a Numba cfunc on a job from several threads, without the GIL, and wait for them."""
     address = ctypes.addressof(job)
     if threads <= 1 or os.getpid() != _process:  # OpenMP's threads do not survive a fork
