@@ -1,59 +1,17 @@
-"""Call other people's models without leaving a trace."""
+"""Call a model on an example, and watch its modules as it runs."""
 
 import contextlib
-import inspect
-import random
-import sys
-import threading
-import warnings
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._pytree import tree_map_only
 
+from normlib.audit._state import undisturbed
 
-@contextlib.contextmanager
-def undisturbed(target: Any = None) -> Iterator[None]:
-    """Afterwards, restore the random generators and the buffers of every module that ran."""
-    saved: dict[nn.Module, list[tuple[str, Tensor, Tensor]]] = {}
-    thread, states = threading.get_ident(), (random.getstate(), np.random.get_state())
-
-    def save(module: nn.Module, _: Any = None) -> None:
-        if module not in saved and threading.get_ident() == thread:
-            saved[module] = [(n, b, b.clone()) for n, b in module.named_buffers(recurse=False)]
-
-    def restore() -> None:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        for module, buffers in saved.items():
-            for name, buffer, value in buffers:
-                module._buffers[name] = buffer
-                if not buffer.is_meta and not torch.equal(buffer, value):
-                    buffer.data.copy_(value)
-
-    # A direct call of forward runs no hook, so look for the modules that the target can reach.
-    reached = [getattr(target, "__self__", None)]
-    if inspect.isfunction(target):
-        names = inspect.getclosurevars(target)
-        reached += [*names.nonlocals.values(), *names.globals.values()]
-    for module in reached:
-        if isinstance(module, nn.Module):
-            save(module)
-
-    cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with contextlib.ExitStack() as stack:
-        for context in (torch.random.fork_rng(cards), torch.no_grad()):
-            stack.enter_context(context)
-        stack.enter_context(register_module_forward_pre_hook(save))
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
-        stack.callback(restore)
-        yield
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def tensors(value: Any) -> list[Tensor]:
@@ -64,6 +22,10 @@ def tensors(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def floats(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors(value) if tensor.is_floating_point()]
+
+
 def first_tensor(output: Any) -> Tensor:
     if not (found := tensors(output)):
         raise TypeError(
@@ -71,3 +33,53 @@ def first_tensor(output: Any) -> Tensor:
             f"{type(output).__name__}. Wrap it in a module that picks the tensor."
         )
     return found[0]
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In float64, and on the CPU first, since Apple's GPUs have no float64."""
+    return tensor.detach().cpu().double()
+
+
+def check_module(name: str, value: Any) -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}. Pass one.")
+
+
+def arguments(example: Any, convert: Callable[[Tensor], Tensor] = torch.clone) -> Arguments:
+    """A copy of an example, as positional and named arguments."""
+    if isinstance(example, Mapping):
+        return (), tree_map_only(Tensor, convert, dict(example))
+    given = tuple(example) if isinstance(example, tuple | list) else (example,)
+    return tree_map_only(Tensor, convert, given), {}
+
+
+def call(model: nn.Module, given: Arguments) -> Any:
+    try:
+        return model(*given[0], **given[1])
+    except Exception as error:
+        error.add_note(
+            "The model must run on the example, and raised this. A tensor is passed as "
+            "model(example), a tuple or list as model(*example), a mapping as model(**example)."
+        )
+        raise
+
+
+@contextlib.contextmanager
+def watching(modules: Iterable[nn.Module], around: Any, *targets: Any) -> Iterator[None]:
+    """Undisturbed, send each module's calls through ``around(module, forward, args, kwargs)``.
+
+    Unlike a hook, this sees a direct call of forward, and a scripted module's outermost call.
+    """
+
+    def replace(module: nn.Module, forward: Any) -> None:
+        watched = functools.wraps(forward)(lambda *a, **k: around(module, forward, a, k))
+        vars(module)["forward"] = watched
+
+    with undisturbed(*targets), contextlib.ExitStack() as stack:
+        mha = torch.backends.mha  # its fast path would go round the norms' modules
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        for module in modules:
+            if hasattr(module, "forward"):
+                replace(module, module.forward)
+        yield

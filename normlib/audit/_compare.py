@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from normlib.audit._calls import wide
 from normlib.audit._identify import identify
 from normlib.audit._probe import NotANormError
 from normlib.audit._spec import NormSpec, shrinkage
@@ -33,53 +35,88 @@ def compare(a: Any, b: Any, example: Any) -> Differences:
             specs.append(identify(target, example))
         except NotANormError as error:
             raise NotANormError(f"{name} cannot be identified: {error}") from error
-    return Differences(_differences(*specs))
+    found = dict(differences(specs[0], specs[1]))
+    return Differences([*([] if "axes" in found else _other_rank(a, b, example)), *found.values()])
 
 
-def _differences(a: NormSpec, b: NormSpec) -> Iterator[str]:
+def _other_rank(a: Any, b: Any, example: Any) -> Iterator[str]:
+    """Axis 1 is also axis -1 of a matrix, so try one more axis, if both norms take it."""
+    larger = example[..., None, :][..., [0, 0, 0], :]
+    try:
+        first, second = (identify(target, larger).axes for target in (a, b))
+    except NotANormError:
+        return
+    if first != second:
+        yield (
+            f"an example of rank {example.ndim} cannot tell their axes apart: at rank "
+            f"{larger.ndim}, b reduces over {second} and a over {first}. Pass their real input"
+        )
+
+
+def differences(a: NormSpec, b: NormSpec, rounding: float = 3e-6) -> Iterator[tuple[str, str]]:
+    """A topic and a sentence for each difference."""
+    always = ": matters at every scale"
+    a, b = (replace(s, gain=wide(s.gain)) for s in (a, b))
+    n, m = math.prod(a.sizes), math.prod(b.sizes)
     if a.axes != b.axes:
-        yield f"b reduces over axes {b.axes} where a reduces over {a.axes}: matters at every scale"
+        yield "axes", f"b reduces over axes {b.axes} where a reduces over {a.axes}{always}"
+    elif n != m:
+        yield "axes", f"b reduces over other axes: {m} entries at a time where a takes {n}{always}"
     if a.centered != b.centered:
         verb = "subtracts the mean and a does not" if b.centered else "does not subtract the mean"
-        yield f"b {verb}: matters at every scale, unless the input's mean is near 0"
+        yield "mean", f"b {verb}{always}, unless the input's mean is near 0"
     elif a.by_variance != b.by_variance:
         measure = "standard deviation" if b.by_variance else "RMS"
-        yield f"only b divides by the {measure}: matters at every scale, unless the mean is near 0"
+        yield "mean", f"only b divides by the {measure}{always}, unless the mean is near 0"
     if a.partial != b.partial:
         theirs, ours = (f"the first {s.partial} entries" if s.partial else "all" for s in (b, a))
-        yield f"b takes its scale from {theirs} where a reads {ours}: matters at every scale"
+        yield "partial", f"b takes its scale from {theirs} where a reads {ours}{always}"
 
-    ca, cb = _corrections(a, b)
+    limit = rounding * a.gain.abs().max().item()
+    sums = [(n**0.5, "sum", "mean", "smaller"), (n**-0.5, "mean", "sum", "larger")]
+    for factor, theirs, ours, effect in sums:
+        if limit and close(a.gain, b.gain * factor, limit):
+            size = f"√n = {n**0.5:.4g} times {effect}"
+            yield "sum", f"b takes the squares' {theirs} where a takes their {ours}: {size}"
+            eps = b.eps * factor ** (2 if b.eps_inside_root else 1)
+            b = replace(b, gain=b.gain * factor, eps=eps)
+            break
+
+    ca, cb = _corrections(a, b, limit)
     if ca != cb:
         percent = 100 * abs(shrinkage(b, cb) / shrinkage(a, ca) - 1)
         theirs, ours = ("n", "n-1")[cb], ("n", "n-1")[ca]
-        yield f"b divides by {theirs} where a divides by {ours}: {percent:.2g}% at every scale"
+        yield "n", f"b divides by {theirs} where a divides by {ours}: {percent:.2g}% at every scale"
     yield from _eps_differences(a, b, ca, cb)
 
     if None not in (a.gain_offset, b.gain_offset) and a.gain_offset != b.gain_offset:
         theirs, ours = (f"{s.gain_offset:g} + w" if s.gain_offset else "w" for s in (b, a))
-        yield f"b's gain is {theirs} where a's is {ours}: matters at every scale if they share w"
+        yield "offset", f"b's gain is {theirs} where a's is {ours}{always} if they share w"
     gains = a.gain * _rescaling(a, ca), b.gain * _rescaling(b, cb)
-    biases = [torch.zeros_like(s.gain) if s.bias is None else s.bias for s in (a, b)]
+    biases = [torch.zeros_like(s.gain) if s.bias is None else wide(s.bias) for s in (a, b)]
+    limit += rounding * (biases[0].abs().max().item() + abs(b.gain_offset or 0))
     for name, (first, second) in (("gain", gains), ("bias", biases)):
-        if not _close(first, second, (a.gain.abs().max() + biases[0].abs().max()).item()):
-            gap = (second - first).abs().max()
-            yield f"b's effective {name} is up to {gap:.3g} from a's: matters at every scale"
+        if (gap := _largest_gap(first, second)) > limit:
+            yield name, f"b's effective {name} is up to {gap:.3g} from a's{always}"
 
     if a.cast and b.cast and a.cast != b.cast:
         theirs, ours = (cast.replace("_", " the ") for cast in (b.cast, a.cast))
-        yield f"b casts back {theirs} where a casts {ours}: one rounding in 16 bits, at every scale"
+        effect = "one rounding in 16 bits, at every scale"
+        yield "cast", f"b casts back {theirs} where a casts {ours}: {effect}"
     if None not in (a.widened, b.widened) and a.widened != b.widened:
-        verb = (
-            "widens 16-bit statistics and a does not"
-            if b.widened
-            else "does not widen 16-bit statistics"
-        )
-        yield f"b {verb}: can lose digits at any scale, or overflow float16 above 256"
+        verb = "widens {} and a does not" if b.widened else "does not widen {}"
+        effect = "can lose digits at any scale, or overflow float16 above 256"
+        yield "widened", f"b {verb.format('16-bit statistics')}: {effect}"
 
 
-def _close(first: Tensor, second: Tensor, size: float) -> bool:
-    return bool((first - second).abs().max() <= 3e-6 * size)
+def _largest_gap(first: Tensor, second: Tensor) -> float:
+    sizes = zip(first.shape[::-1], second.shape[::-1], strict=False)
+    fit = all(1 in pair or pair[0] == pair[1] for pair in sizes)
+    return (first - second).abs().max().item() if fit else math.inf
+
+
+def close(first: Tensor, second: Tensor, limit: float) -> bool:
+    return _largest_gap(first, second) <= limit
 
 
 def _rescaling(spec: NormSpec, correction: int) -> float:
@@ -87,7 +124,7 @@ def _rescaling(spec: NormSpec, correction: int) -> float:
     return shrinkage(spec, spec.correction) / shrinkage(spec, correction)
 
 
-def _corrections(a: NormSpec, b: NormSpec) -> tuple[int, int]:
+def _corrections(a: NormSpec, b: NormSpec, limit: float) -> tuple[int, int]:
     """Alone, a hidden gain hides n - 1. Beside an equal gain it shows, as an exact ratio."""
     pairs = [
         (ca, cb)
@@ -97,13 +134,12 @@ def _corrections(a: NormSpec, b: NormSpec) -> tuple[int, int]:
     ]
     pairs.sort(key=lambda pair: pair[0] != pair[1])
     for ca, cb in pairs:
-        first, second = a.gain * _rescaling(a, ca), b.gain * _rescaling(b, cb)
-        if _close(first, second, first.abs().max().item()):
+        if close(a.gain * _rescaling(a, ca), b.gain * _rescaling(b, cb), limit):
             return ca, cb
     return pairs[0]
 
 
-def _eps_differences(a: NormSpec, b: NormSpec, ca: int, cb: int) -> Iterator[str]:
+def _eps_differences(a: NormSpec, b: NormSpec, ca: int, cb: int) -> Iterator[tuple[str, str]]:
     scales = torch.logspace(-20, 4, 2401, dtype=torch.float64, device="cpu")
     eps, kept = [], []
     for spec, correction in ((a, ca), (b, cb)):
@@ -115,6 +151,6 @@ def _eps_differences(a: NormSpec, b: NormSpec, ca: int, cb: int) -> Iterator[str
     when = "under 1% apart at every scale"
     when = f"over 1% apart for inputs of scale below {apart.max():.1g}" if len(apart) else when
     if a.eps and b.eps and a.eps_inside_root != b.eps_inside_root:
-        yield f"b adds eps {'inside' if b.eps_inside_root else 'outside'} the root: {when}"
+        yield "root", f"b adds eps {'inside' if b.eps_inside_root else 'outside'} the root: {when}"
     if not math.isclose(*eps, rel_tol=2e-3):
-        yield f"b has eps {eps[1]:.3g} where a has {eps[0]:.3g}: {when}"
+        yield "eps", f"b has eps {eps[1]:.3g} where a has {eps[0]:.3g}: {when}"

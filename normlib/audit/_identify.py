@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normlib.audit._calls import undisturbed
-from normlib.audit._probe import NotANormError, Probe, as_tensor
+from normlib.audit._probe import NotANormError, Probe, UnusualNormError, as_tensor
 from normlib.audit._sixteen_bits import with_sixteen_bits
 from normlib.audit._spec import NormSpec, shrinkage, standardize
+from normlib.audit._state import undisturbed
 
 LARGE = 2.0**30  # a scale at which eps is invisible and squares still fit float32
 CLOSE = 2e-6  # a few float32 roundings
@@ -31,7 +31,7 @@ def identify(target: Any, example: Any) -> NormSpec:
     >>> identify(torch.nn.RMSNorm(8, eps=1e-6), torch.randn(2, 8)).formula
     'y = x / sqrt(mean(x²) + 1e-06) * w'
     """
-    with undisturbed(target):
+    with undisturbed() if isinstance(target, torch.nn.Module) else undisturbed(target):
         probe, like = Probe(target, example), as_tensor(example)
         with torch.device("cpu"):
             torch.default_generator.manual_seed(0)
@@ -43,6 +43,10 @@ def identify(target: Any, example: Any) -> NormSpec:
                     like.shape[a] if a in axes else shape[a] for a in range(-len(shape), 0)
                 )
                 spec = _find_formula(probe, shape, axes)
+                if probe.broken:
+                    raise UnusualNormError(
+                        f"a norm's weights must be finite, but {probe.broken[0]}. Load them again."
+                    )
                 spec = replace(spec, gain_name=gain_name, bias_name=bias_name, gain_offset=offset)
                 spec = _find_eps(probe, _find_correction(probe, spec, shape), shape)
                 _verify(probe, spec, shape)
@@ -50,8 +54,8 @@ def identify(target: Any, example: Any) -> NormSpec:
             _verify(probe, spec, shape)
             _verify_other_weights(probe, spec, shape)
             spec = with_sixteen_bits(spec, target, example, _signs(shape, axes))
-    bias = None if spec.bias is None else spec.bias.to(probe.device, probe.dtype)
-    return replace(spec, gain=spec.gain.to(probe.device, probe.dtype), bias=bias)
+    bias = None if spec.bias is None else spec.bias.to(probe.dtype).to(probe.device)
+    return replace(spec, gain=spec.gain.to(probe.dtype).to(probe.device), bias=bias)
 
 
 def _noise(shape: tuple[int, ...]) -> Tensor:
@@ -99,9 +103,12 @@ def _find_axes(probe: Probe, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Change one entry. The outputs that move are those that share its statistics."""
     x = LARGE * _noise(shape)
     y = probe(x)
-    if not y.isfinite().all() or not torch.allclose(y, probe(x), atol=1e-5):
+    if not y.isfinite().all():
+        cause = probe.broken[0] if probe.broken else "look for a NaN in its gain or bias"
+        raise NotANormError(f"a norm's output must be finite, but this one's is not: {cause}.")
+    if not torch.allclose(y, probe(x), atol=1e-5):
         raise NotANormError(
-            "a norm gives the same finite output each time, but two calls on one input did not. "
+            "a norm gives the same output each time, but two calls on one input did not. "
             "If the target has dropout or running state, call .eval() on it."
         )
     x.view(-1)[0] = 2 * x.norm()
@@ -250,7 +257,9 @@ def _verify(probe: Probe, spec: NormSpec, shape: tuple[int, ...]) -> None:
         size = size * spec.gain.abs().max() + bias.abs().max() + 1e-30
         error = ((probe(x) - (x_hat * spec.gain + bias)).abs() / size).max()
         if not error < 5e-5:
-            raise NotANormError(
+            # Unlike a softmax, a norm answers -x with the negative of its answer to x.
+            odd = torch.allclose(probe.halves(x)[1], probe.halves(_noise(shape))[1], atol=1e-3)
+            raise (UnusualNormError if odd else NotANormError)(
                 f"the closest norm is {spec.formula} over axes {spec.axes}, but on fresh input of "
                 f"scale {scale:.2g} it is off by {error:.2g} of the output's size. The target may "
                 "work in groups, clamp its eps, or apply its gain first."

@@ -1,6 +1,5 @@
 """Does information cross an axis that it should not? Change some positions, and watch the rest."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normlib.audit._calls import first_tensor, tensors, undisturbed
+from normlib.audit._calls import first_tensor, tensors, watching
 from normlib.nn._checks import check_callable
 from normlib.reference._rules import is_integer
 
@@ -55,13 +54,14 @@ def find_leaks(
     causal = axis != 0 if causal is None else causal
     size, what = example.shape[axis], "later tokens" if causal else "other examples"
 
-    def run(x: Tensor) -> Tensor:
-        with undisturbed(model):
+    def run(x: Tensor, modules: Any = (), around: Any = None) -> Tensor:
+        with watching(modules, around, model):
             return first_tensor(model(x.clone())).clone()
 
     y, other = run(example), _different(example)
-    matching = [a for a in range(y.dim()) if y.shape[a] == size]
-    if axis not in matching and len(matching) != 1:
+    # Any axis of the right size may be the watched one, until a trial rules it out.
+    places = sorted((a for a in range(y.dim()) if y.shape[a] == size), key=lambda a: a != axis)
+    if not places:
         raise ValueError(
             f"the output must have one axis of size {size} to match the input's axis {axis}, got "
             f"shape {tuple(y.shape)}. Wrap the model so that the axis keeps its place."
@@ -71,20 +71,24 @@ def find_leaks(
             "the model must give one output for one input and seed, but it gave NaN or two calls "
             "differed. Mend the NaN, or turn off its cache or its own random generator."
         )
-    place, note = axis if axis in matching else matching[0], ""
+    note, ambiguous = "", len(places) > 1
     for changed in _trials(size, causal, example.device):
         x = other.where(changed.view(-1, *[1] * (example.dim() - axis - 1)), example)
-        before, after = (t.movedim(place, 0)[~changed.to(t.device)] for t in (y, run(x)))
-        if torch.equal(before, after):
+        outputs, still = (y, run(x)), ~changed.to(y.device)
+        kept = {place: [t.movedim(place, 0)[still] for t in outputs] for place in places}
+        if places := [place for place in kept if torch.equal(*kept[place])]:
             continue
         # A leak can be plain inside the model, and as faint as rounding by the output.
         name = _culprit(model, run, example, x, changed)
-        if name or _moved(before, after).any():
+        places = [place for place in kept if not _moved(*kept[place]).any()]
+        if name or not places:
             where = "the model's own forward"
             if name and isinstance(model, nn.Module):
                 where = f"{name!r} ({type(model.get_submodule(name)).__name__})"
             return Leaks(name, f"{what} reach an output along axis {axis}, first in {where}")
         note = ", beyond changes of the size of rounding"
+    if ambiguous and places[0] != axis:
+        note += f", provided that it has become the output's axis {places[0]}"
     return Leaks(None, f"no leak: {what} did not reach an output along axis {axis}{note}")
 
 
@@ -139,27 +143,20 @@ def _moved(before: Tensor, after: Tensor) -> Tensor:
     return ~torch.isclose(before, after, rtol=0, atol=noise * size, equal_nan=True)
 
 
-def _culprit(
-    model: Any, run: Callable[[Tensor], Tensor], base: Tensor, x: Tensor, changed: Tensor
-) -> str:
+def _culprit(model: Any, run: Any, base: Tensor, x: Tensor, changed: Tensor) -> str:
     """The first module to finish that receives the change in its place, and spreads it."""
     traces: list[list[tuple[str, list[Tensor], list[Tensor]]]] = []
-    entered: list[list[Tensor]] = []
 
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        entered.append([t.clone() for t in tensors([args, kwargs])])
-
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        traces[-1].append((names[module], entered.pop(), [t.clone() for t in tensors(output)[:1]]))
+    def note(module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        given = [t.clone() for t in tensors([args, kwargs])]
+        output = forward(*args, **kwargs)
+        traces[-1].append((names[module], given, [t.clone() for t in tensors(output)[:1]]))
+        return output
 
     names = {m: name for name, m in model.named_modules()} if isinstance(model, nn.Module) else {}
-    with contextlib.ExitStack() as hooks:
-        for module in (m for m in names if not isinstance(m, torch.jit.ScriptModule)):
-            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave))
-        for each in (base, x):
-            traces.append([])
-            run(each)
+    for each in (base, x):
+        traces.append([])
+        run(each, names, note)
     for (name, *before), (other, *after) in zip(*traces, strict=False):
         into, out = (
             any(_spread(a, b, changed) for a, b in zip(*pair, strict=False))
@@ -176,8 +173,12 @@ def _spread(before: Tensor, after: Tensor, changed: Tensor) -> bool:
         return False
     moved, size, still = _moved(before, after), len(changed), ~changed.to(before.device)
     readings = []
-    for axis in (a for a in range(moved.dim()) if moved.shape[a] % size == 0):
-        line = moved.movedim(axis, 0).reshape(moved.shape[axis], -1).any(1)
-        # A flattened axis, as in [B·T, d], has the watched one as its outer or inner part.
-        readings += [line.view(size, -1)[still].any(), line.view(-1, size)[:, still].any()]
+    for axis, length in enumerate(moved.shape):
+        line = moved.movedim(axis, 0).reshape(length, -1).any(1)
+        if length % size == 0:
+            # A flattened axis, as in [B·T, d], has the watched one as its outer or inner part.
+            readings += [line.view(size, -1)[still].any(), line.view(-1, size)[:, still].any()]
+        elif length < size:  # after a stride, each position stands for several
+            reached = nn.functional.adaptive_max_pool1d(changed.cpu().float()[None], length)[0]
+            readings += [] if reached.all() else [line.cpu()[reached == 0].any()]
     return bool(readings) and all(readings)

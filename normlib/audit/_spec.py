@@ -52,6 +52,7 @@ class NormSpec:
 
     @property
     def formula(self) -> str:
+        """The norm on one line, such as ``y = x / sqrt(mean(x²) + 1e-06) * w``."""
         top, terms = (
             "(x - mean(x))" if flag else "x" for flag in (self.centered, self.by_variance)
         )
@@ -91,7 +92,7 @@ class NormSpec:
         values = {"weight": self.gain - (self.gain_offset or 0.0), "bias": self.bias}
         if not fits_a_layer(self):
             return _AnyNorm(self, values)
-        layer = empty_layer(self).to(self.gain)
+        layer = empty_layer(self, {}).to(self.gain)
         for name, value in values.items():
             if value is not None:
                 getattr(layer, name).data.copy_(value)
@@ -111,15 +112,16 @@ def shrinkage(spec: NormSpec, correction: int | None) -> float:
     return math.sqrt(1 - (correction or 0) / (spec.partial or math.prod(spec.sizes)))
 
 
-def empty_layer(spec: NormSpec) -> nn.LayerNorm | nn.RMSNorm:
+def empty_layer(spec: NormSpec, subclasses: Any, **options: Any) -> nn.LayerNorm | nn.RMSNorm:
     kind: Any = nn.LayerNorm if spec.centered else nn.PartialRMSNorm if spec.partial else nn.RMSNorm
-    return kind(
+    return subclasses.get(kind, kind)(
         spec.sizes,
         spec.eps,
         bias=spec.bias is not None,
         gain_offset=spec.gain_offset or 0.0,
         cast=spec.cast or "after_gain",
         **({"k": spec.partial} if spec.partial else {}),
+        **options,
     )
 
 

@@ -52,3 +52,22 @@ def test_another_axis_and_a_refusal():
     assert "axes (-2,)" in audit.compare(torch.nn.LayerNorm(16), torch.nn.BatchNorm1d(16), x)[0]
     with pytest.raises(audit.NotANormError, match="^b cannot be identified"):
         audit.compare(written(), torch.tanh, x)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_sum_for_a_mean_is_one_difference(swapped):
+    def total(x):
+        return x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+    pair = [torch.nn.RMSNorm(16, 1e-6), total][:: -1 if swapped else 1]
+    (sentence,) = audit.compare(*pair, torch.randn(2, 16))
+    assert f"√n = 4 times {'larger' if swapped else 'smaller'}" in sentence
+
+
+def test_an_example_of_too_low_a_rank_is_called_so():
+    def over(axis):
+        return lambda x: x * (x.square().mean(axis, keepdim=True) + 1e-6).rsqrt()
+
+    (sentence,) = audit.compare(over(-1), over(1), torch.randn(2, 16))
+    assert "rank 2 cannot tell" in sentence
+    assert not audit.compare(over(1), over(1), torch.randn(2, 16))

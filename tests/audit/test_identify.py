@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import normlib
@@ -206,3 +207,16 @@ def test_the_rest_is_refused_with_evidence(target, evidence):
 def test_bad_arguments(target, example, words):
     with pytest.raises((TypeError, ValueError), match=words):
         audit.identify(target, example)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x)])
+def test_a_nan_in_the_gain_is_called_so(wrap):
+    norm = torch.nn.LayerNorm(8)
+    norm.weight.data[2] = torch.nan
+    with pytest.raises(audit.NotANormError, match="'weight' holds NaN|NaN in its gain"):
+        audit.identify(wrap(norm), torch.randn(2, 8))
+
+
+def test_a_pruned_norm():
+    norm = prune.l1_unstructured(randomize(torch.nn.LayerNorm(8)), "weight", 2)
+    assert_close(audit.identify(norm, torch.randn(2, 8)).gain, norm.weight)

@@ -87,3 +87,16 @@ def test_time_first_layers_functions_and_a_moved_axis():
 def test_a_question_without_an_answer_is_refused(model, axis, words):
     with pytest.raises(ValueError, match=words):
         audit.find_leaks(model, torch.randn(1, 4, 3), axis=axis)
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+def test_the_culprit_is_found_behind_a_stride(channels):
+    layers = nn.Conv1d(1, channels, 1, 2), nn.GroupNorm(1, channels), nn.Upsample(scale_factor=2)
+    assert audit.find_leaks(nn.Sequential(*layers), torch.randn(1, 1, 8), axis=2).module == "1"
+
+
+def test_an_output_whose_axes_have_one_size():
+    x = torch.randn(2, 8, 8)
+    leaks = audit.find_leaks(lambda z: z.cumsum(1).transpose(1, 2), x)
+    assert not leaks and "the output's axis 2" in str(leaks)
+    assert audit.find_leaks(lambda z: z.flip(1).cumsum(1).transpose(1, 2), x)

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from torch.nn import Linear, Sequential
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from normlib import audit, nn
@@ -138,3 +139,62 @@ def test_a_failure_leaves_the_model_as_it_was(reaction, error):
     with pytest.raises(error):
         audit.swap_norms(model, example=torch.randn(2, 8))
     assert list(model.modules()) == before
+
+
+class ThirdAxis(torch.nn.RMSNorm):
+    def forward(self, x):
+        return x * (x.square().mean(2, keepdim=True) + 1e-6).rsqrt() * self.weight
+
+
+class Logs(torch.nn.RMSNorm):
+    def forward(self, x):
+        self.size = x.abs().max()
+        return super().forward(x)
+
+
+def parametrized():
+    return parametrize.register_parametrization(torch.nn.LayerNorm(8), "weight", torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("shape", [None, (2, 3, 8)])
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: ThirdAxis(8), "on 4 axes"),
+        (lambda: Logs(8), "record of its calls"),
+        (parametrized, "parametrized"),
+        (lambda: torch.compile(torch.nn.LayerNorm(8), backend="eager"), "compiled"),
+        (lambda: torch.jit.script(torch.nn.LayerNorm(8)), "scripted"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_one_example_would_not_show(build, reason, shape):
+    model = Sequential(build())
+    before = list(model.modules())
+    report = audit.swap_norms(model, example=shape and torch.randn(shape))
+    (given,) = report.left.values()
+    assert reason in given and not report.swapped and list(model.modules()) == before
+
+
+def test_a_norm_that_takes_any_size_still_does():
+    model = Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4))
+    assert "shapes" in audit.swap_norms(model, example=torch.randn(2, 3, 8, 8)).left["1"]
+    assert model(torch.randn(2, 3, 12, 12)).shape == (2, 4, 10, 10)
+
+
+def test_a_norm_that_would_still_run_is_not_called_swapped():
+    norm, x = torch.nn.LayerNorm(8), torch.randn(2, 8)
+    assert "second way" in audit.swap_norms(Calls(norm.forward, norm)).left["parts.0"]
+    model = Calls(lambda x, _: norm(x), norm)
+    with pytest.raises(RuntimeError, match="an old LayerNorm still ran"):
+        audit.swap_norms(model, example=x)
+    assert model.parts[0] is norm and "forward" not in vars(norm)
+
+
+def test_notes_on_a_module_and_an_eps_that_follows_the_dtype_are_kept():
+    model = Sequential(torch.nn.RMSNorm(8))
+    model[0]._skip_decay, model[0].owner = True, "encoder"
+    twin, x = copy.deepcopy(model).double(), 1e-5 * torch.randn(2, 8).double()
+    assert audit.swap_norms(model).swapped
+    assert (model[0]._skip_decay, model[0].owner) == (True, "encoder")
+    assert_close(model.double()(x), twin(x))

@@ -1,5 +1,6 @@
 """The norms of real model families."""
 
+import copy
 import importlib
 import re
 from pathlib import Path
@@ -10,9 +11,11 @@ import transformers
 from torch.testing import assert_close
 
 from normlib import audit, nn
+from tests.audit.models import TOOLS, tiny
 from tests.nn.layers import randomize
 
 PAGE = Path(__file__).parents[2] / "chapters/reference/conventions.md"
+IDS = torch.arange(1, 17).view(2, 8)
 SHAPES = [(2, 5, 16), (2, 16, 5), (2, 16, 5, 7), (2, 5, 7, 16)]
 # By their source: fixed statistics, no statistics, only the scale, and the gain first.
 NOT_NORMS = r"FrozenBatchNorm|^NoNorm$|HYV4\w*UnweightedRMSNorm|InputScaledRMSNorm"
@@ -57,18 +60,6 @@ def test_every_norm_class_is_reproduced_or_rightly_refused():
     assert len(reproduced) > 200 and (-3,) in {spec.axes for spec in reproduced.values()}
 
 
-def tiny(family):
-    config = transformers.AutoConfig.for_model(family)
-    config = getattr(config, "text_config", config)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
-    if family == "mamba2":
-        sizes |= {"num_heads": 4, "n_groups": 1, "state_size": 4, "chunk_size": 4}
-    config.update({key: value for key, value in sizes.items() if hasattr(config, key)})
-    kind = transformers.AutoModelForTextEncoding if family == "t5" else transformers.AutoModel
-    return kind.from_config(config).eval()
-
-
 FAMILIES = {
     "GPT-2": "gpt2",
     "BERT": "bert",
@@ -94,6 +85,78 @@ def row(name, norm):
     cells = [name, f"`{type(norm).__name__}`", spec.centered, f"{spec.eps:.3g}", gain]
     cells += [spec.bias is not None, (spec.cast or "—").removesuffix("_gain"), spec.widened]
     return "| " + " | ".join({True: "yes", False: "no"}.get(c, c) for c in cells) + " |"
+
+
+def wiring(name, family):
+    """A family's row in the page's second table."""
+    rows = audit.survey(tiny(family, num_hidden_layers=2, num_layers=2).train(), IDS)
+    places = [row.placement for row in rows]
+    final, embedding = places[-1] == "final", "embeddings" in rows[0].name
+    layer = rows[embedding : embedding + (len(rows) - final - embedding) // 2]
+    order = ", ".join(row.placement for row in layer if row.placement != "other")
+    qk = {row.spec.sizes for row in layer if row.placement == "other"}
+    qk = "no" if not qk else "each head" if qk == {(16,)} else "all heads together"
+    ends = "final" if final else "after the embedding" if embedding else "none"
+    return f"| {name} | {order} | {ends} | {qk} |"
+
+
+def test_the_conventions_page_is_what_survey_finds():
+    table = "\n".join(wiring(name, family) for name, family in FAMILIES.items())
+    assert f"|---|\n{table}\n\n" in PAGE.read_text("utf-8"), f"the table should be:\n{table}"
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("gemma2", ["pre", "branch-output"] * 2),
+        ("olmo2", ["other", "other", "branch-output", "branch-output"]),
+        ("qwen3", ["pre", "other", "other", "pre"]),
+        ("gpt_neox", ["pre", "pre"]),
+        ("cohere", ["pre"]),
+        ("mixtral", ["pre", "pre"]),
+        ("mamba2", ["pre", "other"]),
+    ],
+)
+def test_placement_is_that_of_the_source_code(family, layer):
+    model = tiny(family, num_hidden_layers=2).train()
+    rows = audit.survey(model, {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)})
+    assert [row.placement for row in rows] == 2 * layer + ["final"]
+
+
+def test_a_resnet_gets_its_rows_and_one_line_from_the_swap():
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[2, 2])
+    model, images = transformers.ResNetModel(config).eval(), torch.randn(2, 3, 32, 32)
+    rows = audit.survey(model, images)
+    assert len(rows) == 15 and not any(row.problems for row in rows)
+    last = [row.name for row in rows if row.placement == "branch-output"]
+    assert len(last) == 4 and all(name.endswith("layer.2.normalization") for name in last)
+    (line,) = str(audit.swap_norms(model, example=images)).splitlines()
+    assert line.startswith("left 15") and "batch norms" in line
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_a_swapped_model_is_not_initialized_again(family):
+    model = tiny(family)
+    model.norm.weight.data += 2
+    assert "norm" in audit.swap_norms(model).swapped
+    model.init_weights()
+    assert audit.identify(model.norm, torch.ones(2, 32)).gain == 3
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_dynamic_rope_is_wound_back(tool):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
+    model = tiny("llama", rope_parameters=rope, max_position_embeddings=8, initializer_range=0.5)
+    twin, long = copy.deepcopy(model), torch.randint(1, 50, (1, 24))
+    TOOLS[tool](model, long)
+    assert_close(model(long[:, :12])[0], twin(long[:, :12])[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_cache_in_the_example_stays_as_long_as_it_was():
+    model = tiny("llama")
+    cache = model(IDS, use_cache=True).past_key_values
+    assert audit.survey(model, {"input_ids": IDS[:, :2], "past_key_values": cache})
+    assert cache.get_seq_length() == 8
 
 
 def test_the_conventions_page_is_what_identify_finds():

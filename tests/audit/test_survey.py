@@ -1,0 +1,235 @@
+import math
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from IPython.lib.pretty import pretty
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import normlib.nn
+from normlib import audit
+from tests.audit.models import branch, post, pre, stack
+from tests.audit.norms import Calls, Written
+
+
+def bare():
+    return Calls(lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+
+def in_place(x, n, f):
+    x = x.clone()
+    x += f(n(x))
+    return x
+
+
+def rotated_query(x, n, f):
+    q = f(x)
+    q = q * 0.6 + torch.cat([-q[..., 4:], q[..., :4]], -1) * 0.8
+    return x + (n(q) @ x.mT).softmax(-1) @ x
+
+
+BLOCKS = {
+    "pre": (lambda x, n, f: x + f(n(x)), "pre"),
+    "in place": (in_place, "pre"),
+    "forward": (lambda x, n, f: x + f(n.forward(x)), "pre"),
+    "cast and view": (lambda x, n, f: x.double().float() + f(n(x.flatten(0, 1))).view_as(x), "pre"),
+    "second in parallel": (lambda x, n, f: x + f(x) + f(n(x)), "pre"),
+    "parallel, summed first": (lambda x, n, f: f(h := n(x)) + f(-h) + x, "pre"),
+    "modulated": (lambda x, n, f: x + f(n(x) * f(x[:, :1]) + f(x[:, :1])), "pre"),
+    "post": (lambda x, n, f: n(x + f(x)), "post"),
+    "DeepNorm": (lambda x, n, f: n(2.5 * x + f(x)), "post"),
+    "post, parallel": (lambda x, n, f: n(x + f(x) + f(-x)), "post"),
+    "branch-output": (lambda x, n, f: x + 0.1 * F.dropout(n(f(x))), "branch-output"),
+    "inside a branch": (lambda x, n, f: x + f(n(f(x))), "other"),
+    "QK after rotation": (rotated_query, "other"),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("norm", "mode"),
+    [(lambda: nn.LayerNorm(8), torch.enable_grad), (bare, torch.inference_mode)],
+    ids=["torch", "bare"],
+)
+def test_placement_follows_the_data_through_dropout(device, block, norm, mode):
+    wiring, want = BLOCKS[block]
+    blocks = [Calls(wiring, norm(), branch(0.5)) for _ in range(2)]
+    model = nn.Sequential(*blocks, norm()).to(device)
+    with mode():
+        rows = audit.survey(model, torch.randn(2, 5, 8, device=device))
+    assert [row.name for row in rows] == ["0.parts.0", "1.parts.0", "2"]
+    assert [row.placement for row in rows] == [want, want, "post" if want == "post" else "final"]
+
+
+@pytest.mark.parametrize(
+    ("layers", "want"),
+    [
+        (lambda n: [post(n())], ["post"]),
+        (lambda n: [n(), post(n()), branch(), n()], ["post", "post", "other"]),
+        (lambda n: [n(), pre(n()), n()], ["post", "pre", "final"]),
+        (lambda n: [branch(), n(), branch(), n()], ["other", "other"]),
+        (lambda n: [pre(nn.Identity()), pre(nn.Identity()), n()], ["final"]),
+        (lambda n: [pre(n()), Calls(lambda x: x.mean(1)), n()], ["pre", "final"]),
+        (
+            lambda n: [Calls(lambda x, n, f, p: p(x) + f(n(x)), n(), branch(), nn.Linear(8, 8))],
+            ["pre"],
+        ),
+    ],
+)
+def test_the_ends_of_a_stack(layers, want):
+    model = nn.Sequential(*layers(lambda: normlib.nn.RMSNorm(8)))
+    assert [row.placement for row in audit.survey(model, torch.randn(2, 5, 8))] == want
+
+
+def test_torchs_fast_path_hides_no_norm():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, padding = nn.TransformerEncoder(layer, 2).eval(), torch.arange(5).expand(2, 5) > 2
+    rows = audit.survey(model, {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding})
+    assert [(row.placement, row.problems) for row in rows] == [("post", [])] * 4
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_figures_are_those_of_the_real_input(frozen):
+    norm = Written(8, 0.1, center=True)
+    model = nn.Sequential(nn.Embedding(20, 8), pre(norm), nn.Linear(8, 3))
+    ids = torch.randint(20, (3, 5))
+    x = model[0](ids)
+    (gradient,) = torch.autograd.grad(model[2](model[1](x)).square().sum(), x)
+    tokens = x.flatten(0, 1)
+    cosines = F.cosine_similarity(tokens[:, None], tokens, dim=-1)[~torch.eye(15, dtype=bool)]
+    shares = 0.1 / (tokens.var(-1, correction=0) + 0.1)
+    want = x.square().mean().sqrt(), x.abs().max(), shares.median(), cosines.mean()
+
+    with torch.no_grad():
+        (row,) = audit.survey(model.requires_grad_(not frozen), ids, loss=lambda y: (y**2).sum())
+    got = row.rms, row.largest, row.eps_share, row.cosine
+    assert got == pytest.approx([t.item() for t in want], abs=1e-6)
+    assert row.gradient == pytest.approx(gradient.square().mean().sqrt().item(), rel=1e-5)
+    assert all(p.grad is None and p.requires_grad != frozen for p in model.parameters())
+    assert audit.survey(model, ids)[0].gradient is None
+
+
+def test_checkpointing_changes_no_row():
+    model, x = stack(2), torch.randn(2, 8)
+    saving = Calls(lambda x, m: checkpoint(m, x, use_reentrant=False), model)
+    got, want = (audit.survey(m, x, loss=torch.sum) for m in (saving, model))
+    assert [(r.placement, r.gradient) for r in got] == [(r.placement, r.gradient) for r in want]
+
+
+@pytest.mark.parametrize(
+    ("norm", "axes"),
+    [
+        (nn.BatchNorm2d(4, eps=0.5), (-4, -2, -1)),
+        (nn.BatchNorm2d(4, eps=0.5).eval(), None),
+        (nn.GroupNorm(2, 4, eps=0.5), None),
+        (nn.InstanceNorm2d(4, eps=0.5), (-2, -1)),
+    ],
+)
+def test_norms_of_images(norm, axes):
+    x = torch.randn(2, 4, 30, 40)
+    (row,) = audit.survey(nn.Sequential(norm, nn.ReLU(), nn.Softmax(-1)), x)
+    assert (row.spec and row.spec.axes, row.problems) == (axes, [])
+    assert axes is None or row.spec.sizes[-2:] == (30, 40)
+    assert row.eps_share == pytest.approx(0.5 / 1.5, abs=0.02)
+
+
+def test_an_unusual_norm_is_known_by_its_behaviour():
+    grouped = Calls(lambda x: F.rms_norm(x.unflatten(-1, (2, 4)), (4,)).flatten(-2))
+    (row,) = audit.survey(nn.Sequential(grouped, nn.Tanh()), torch.randn(2, 8))
+    assert (row.name, row.spec, row.eps_share) == ("0", None, None)
+
+
+def spoiled(norm):
+    next(norm.parameters()).data[3] = math.nan
+    return norm
+
+
+@pytest.mark.parametrize(
+    ("norm", "scale", "want"),
+    [
+        (nn.RMSNorm(8, 1e-6), 1, []),
+        (nn.RMSNorm(8, 1e-6), 255, []),
+        (nn.RMSNorm(8, 1e-6), 257, ["overflow float16, but it widens"]),
+        (Written(8, widen=False), 257, ["overflow float16, and it does not widen"]),
+        (nn.RMSNorm(8, 1e-6), 1.1e-3, []),
+        (nn.RMSNorm(8, 1e-6), 0.9e-3, ["eps swamps"]),
+        (Written(8, 1e-6, outside=True), 0.9e-3, []),
+        (Written(8, 1e-6, outside=True), 0.9e-6, ["eps swamps"]),
+        (spoiled(Written(8)), 1, ["'p' holds NaN", "its output holds NaN"]),
+        (nn.RMSNorm(8, 0.0), 0, ["its output holds NaN"]),
+        (nn.RMSNorm(8), math.inf, ["its input holds NaN or infinity"]),
+    ],
+)
+def test_problems(norm, scale, want):
+    (row,) = audit.survey(nn.Sequential(norm), scale * torch.randn(4, 8).sign())
+    assert len(row.problems) == len(want) and all(map(str.__contains__, row.problems, want))
+
+
+def test_collapse_is_a_problem_only_if_the_tokens_began_apart():
+    model = nn.Sequential(pre(nn.RMSNorm(8)), Calls(lambda x: x + 100), nn.RMSNorm(8))
+    first, last = audit.survey(model, torch.randn(9, 8))
+    assert not first.problems and "collapsed" in last.problems[0]
+    assert not audit.survey(model, torch.ones(9, 8))[1].problems
+
+
+def test_a_gradient_that_is_not_finite():
+    (row,) = audit.survey(stack(0), torch.randn(2, 8), loss=lambda y: (0 * y).sqrt().sum())
+    assert row.problems == ["the gradient at its input holds NaN or infinity"]
+
+
+def test_call_order_with_a_shared_norm_and_an_idle_one():
+    model = Calls(lambda x, idle, a, b: b(1e3 * a(b(x))), Written(8), Written(8), Written(8))
+    rows = audit.survey(model, x := torch.randn(2, 8))
+    assert [row.name for row in rows] == ["parts.2", "parts.1", "parts.0"]
+    assert rows[0].largest == x.abs().max() and "float16" in rows[0].problems[0]
+    assert (rows[2].problems, rows[2].rms, rows[2].spec.eps) == (
+        ["it was never called"],
+        None,
+        1e-5,
+    )
+
+
+def test_the_table_holds_every_row_and_names_stay_text():
+    name = "<script>&$x$"
+    model = nn.Sequential(nn.LayerNorm(8))
+    model.add_module(name, nn.RMSNorm(8, 100.0))
+    rows = audit.survey(model, torch.randn(4, 8))
+    head, _, second, *key = str(rows).splitlines()
+    assert second.split()[:4] == [name, "F2", "other", "1"] and second.endswith("P1")
+    assert key[1:] == [f"F2: {rows[1].spec.formula}", f"P1: {rows[1].problems[0]}"]
+    page = ElementTree.fromstring(rows._repr_html_())
+    assert [cell.text for cell in page.iter("th")] == head.split()
+    assert [cell.text for cell in list(page.iter("tr"))[2]] == second.split()
+    assert pretty(rows) == str(rows) and len(str(rows[:1]).splitlines()) == 3
+    assert str(audit.survey(branch(), torch.randn(4, 8))) == "found no norms"
+
+
+def test_the_model_is_run_no_more_often_for_having_more_norms():
+    def runs(blocks):
+        model, seen = stack(blocks), []
+        model.register_forward_hook(lambda *_: seen.append(1))
+        audit.survey(model, torch.ones(2, 8))
+        return len(seen)
+
+    assert runs(1) == runs(5) > 0
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "loss", "error", "words"),
+    [
+        (torch.tanh, torch.ones(8), None, TypeError, "model must be a torch.nn.Module"),
+        (stack(1), "some text", None, TypeError, "example must be a tensor.*got 'some text'"),
+        (stack(1), None, None, TypeError, "example must be a tensor.*got None"),
+        (stack(1), torch.ones(8, device="meta"), None, TypeError, "holds data"),
+        (stack(1), torch.ones(9), None, RuntimeError, "must run on the example"),
+        (stack(1), torch.ones(8), torch.ones(()), TypeError, "loss must be a module or a function"),
+        (stack(1), torch.ones(8), torch.tanh, ValueError, r"one number.*got shape \(8,\)"),
+        (stack(1), torch.ones(8), lambda y: y.sum().item(), TypeError, "got float"),
+        (stack(1), torch.ones(8), lambda y: y.sum().detach(), ValueError, "has a gradient"),
+    ],
+)
+def test_bad_arguments(model, example, loss, error, words):
+    with pytest.raises(error, match=words):
+        audit.survey(model, example, loss=loss)
