@@ -1,10 +1,12 @@
 """The differences between two norms, in words."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,16 +43,16 @@ def compare(a: Any, b: Any, example: Any) -> Differences:
 
 def _other_rank(a: Any, b: Any, example: Any) -> Iterator[str]:
     """Axis 1 is also axis -1 of a matrix, so try one more axis, if both norms take it."""
-    larger = example[..., None, :][..., [0, 0, 0], :]
-    try:
+    shape = (*example.shape[:-1], 3, example.shape[-1])
+    library: Any = torch if isinstance(example, Tensor) else np
+    larger = library.broadcast_to(example[..., None, :], shape)
+    with contextlib.suppress(ValueError):
         first, second = (identify(target, larger).axes for target in (a, b))
-    except NotANormError:
-        return
-    if first != second:
-        yield (
-            f"an example of rank {example.ndim} cannot tell their axes apart: at rank "
-            f"{larger.ndim}, b reduces over {second} and a over {first}. Pass their real input"
-        )
+        if first != second:
+            yield (
+                f"an example of rank {example.ndim} cannot tell their axes apart: at rank "
+                f"{len(shape)}, b reduces over {second} and a over {first}"
+            )
 
 
 def differences(a: NormSpec, b: NormSpec, rounding: float = 3e-6) -> Iterator[tuple[str, str]]:

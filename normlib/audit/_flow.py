@@ -18,6 +18,7 @@ from normlib.audit._state import memory
 
 Placement = Literal["pre", "post", "branch-output", "final", "other"]
 
+_BRANCHES = 8  # the most in one block; it keeps each search local
 _SUMS = {"add", "sub", "lerp", "addcmul"}
 _ELEMENTWISE = _SUMS | {"mul", "div", "neg", "pow", "where", "masked_fill", "clamp", "relu"}
 _COPIES = {"clone", "to_copy", "copy", "to", "type_as", "contiguous", "reshape", "flatten"}
@@ -131,7 +132,7 @@ def _stream_goes_round(norm: Node) -> bool:
     """Whether the norm's input, or one projection of it, is added to something made from it."""
     (source,) = norm.parents
     waiting = [source, *(c for c in source.children if len(c.parents) == 1 and c is not norm)]
-    for node in waiting:
+    for node in itertools.islice(waiting, len(waiting) + _BRANCHES):
         for total in (child for child in node.children if child.is_sum and child not in waiting):
             if any(_descends(term, norm) for term in total.parents if term is not node):
                 return True
@@ -139,5 +140,6 @@ def _stream_goes_round(norm: Node) -> bool:
     return False
 
 
-def _is_added_to_stream(node: Node) -> bool:
-    return any(c.is_sum and (c.skip or _is_added_to_stream(c)) for c in node.children)
+def _is_added_to_stream(node: Node, reach: int = _BRANCHES) -> bool:
+    sums = [child for child in node.children if child.is_sum and reach]
+    return any(total.skip or _is_added_to_stream(total, reach - 1) for total in sums)

@@ -99,11 +99,12 @@ class Snapshot(TorchDispatchMode):
                 for name, attribute in found["named_attributes"]:
                     self.undo(value._c.setattr, name, attribute)
                     self.add(attribute, hops)
-        elif hops and hasattr(value, "__dict__") and not isinstance(value, type):
-            # Python's own objects, such as queues and loggers, may belong to other threads.
-            foreign = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-            if not foreign or isinstance(value, SimpleNamespace):
-                self.add(vars(value), hops - 1)
+        elif hops and not isinstance(value, type) and not _is_pythons_own(value):
+            self.add(getattr(value, "__dict__", None), hops - 1)
+            for name in getattr(value, "__slots__", ()):
+                if hasattr(value, name) and not name.startswith("__"):
+                    self.undo(object.__setattr__, value, name, getattr(value, name))
+                    self.add(getattr(value, name), hops - 1)
 
     def _add_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -126,6 +127,12 @@ class Snapshot(TorchDispatchMode):
                         for data in self.matrices.pop(memory(tensor), []):
                             self.undo(_write_back, data, data.clone())
         return func(*args, **(kwargs or {}))
+
+
+def _is_pythons_own(value: Any) -> bool:
+    """Such as a queue or a logger, which may belong to another thread."""
+    package = type(value).__module__.partition(".")[0]
+    return package in sys.stdlib_module_names and not isinstance(value, SimpleNamespace)
 
 
 def _refill(container: Any, old: Any) -> None:

@@ -129,7 +129,8 @@ def _row(norm: Norm, placement: Placement, figures: dict[str, Any]) -> SurveyRow
 
 
 def _figures(call: Call) -> dict[str, Any]:
-    x, spec = wide(call.x), call.norm.spec
+    x = wide(call.x)
+    spec = call.norm.spec if x.dim() == call.norm.inputs[0].dim() else None  # axes go by rank
     channels = isinstance(call.norm.module, PER_CHANNEL)
     tokens = _rows(x, (1,) if channels else spec.axes if spec else (-1,))
     lengths = tokens.norm(dim=1, keepdim=True)

@@ -66,8 +66,8 @@ def check_formula(norm: Norm, dtypes: set[torch.dtype]) -> tuple[NormSpec, list[
 
 def check_same(old: nn.Module, new: nn.Module, sizes: tuple[int, ...], seen: list[Tensor]) -> None:
     """Compare the two in both modes, on the inputs seen and on any other shape that old takes."""
-    shapes = [(*lead, *sizes) for lead in [(), (3,), (2, 3), (2, 3, 4), (2, 3, 2, 3)]]
-    shapes += [(2, *sizes, *rest) for rest in [(7,), (7, 7)]]  # channels first
+    shapes = [(*lead, *sizes) for lead in [(), (3,), (2, 3), (1, 2, 3), (1, 1, 2, 3)]]
+    shapes += [(2, *sizes, *rest) for rest in [(7,), (7, 7)] if len(sizes) == 1]  # channels first
     shapes += [(*seen[0].shape[: -len(sizes)], *(size + 2 for size in sizes))]
     others = [x for x in map(seen[0].new_ones, shapes) if _accepts(old, x)]
     for like in seen + others:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,12 @@ from tests.audit.norms import Calls
 each_tool = pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
 
 
+@dataclass(slots=True)
+class Layer:
+    keys: torch.Tensor
+    length: int = 0
+
+
 class Restless(nn.Module):
     """Changes every kind of state, and lets each kind show in its output."""
 
@@ -28,7 +35,7 @@ class Restless(nn.Module):
         self.register_buffer("grown", torch.zeros(1))
         self.register_buffer("table", torch.zeros(2, 2), persistent=False)
         self.calls, self.log, self.array, self.fails = 0, [], np.zeros(1), fails
-        self.cache = SimpleNamespace(layers=[{"keys": torch.zeros(3, 3)}])
+        self.cache = SimpleNamespace(layers=[Layer(torch.zeros(3, 3))])
         self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
 
     def forward(self, x):
@@ -38,13 +45,15 @@ class Restless(nn.Module):
         self.grown = torch.cat([self.grown, self.grown + 1])
         self.table.data = self.table + 1
         self.matrix.data[0].mul_(2)
-        self.cache.layers[0]["keys"].add_(1)
+        (layer,) = self.cache.layers
+        layer.keys.add_(1)
+        layer.length += 1
         self.born = getattr(self, "born", 0) + 1
         own, numpy, python = self.generators
         total = torch.rand((), generator=own) + numpy.random() + python.random()
         total += torch.rand(()) + np.random.rand() + random.random()
         total += self.calls + len(self.log) + self.array.item() + self.born
-        total += self.grown.sum() + self.table.sum() + self.cache.layers[0]["keys"].sum()
+        total += self.grown.sum() + self.table.sum() + layer.keys.sum() + layer.length
         if self.fails:
             raise ZeroDivisionError
         return self.norm(x.mul_(2)) @ self.matrix + total

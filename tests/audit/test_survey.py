@@ -191,6 +191,12 @@ def test_call_order_with_a_shared_norm_and_an_idle_one():
     )
 
 
+def test_a_norm_called_at_every_step_of_a_long_sum():
+    model = Calls(lambda x, n: sum(n(step.tanh()) for step in x), nn.LayerNorm(8))
+    (row,) = audit.survey(model, torch.randn(1200, 8))
+    assert (row.placement, row.problems) == ("other", [])
+
+
 def test_the_table_holds_every_row_and_names_stay_text():
     name = "<script>&$x$"
     model = nn.Sequential(nn.LayerNorm(8))
