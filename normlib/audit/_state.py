@@ -119,6 +119,7 @@ class Snapshot(TorchDispatchMode):
                 self.undo(_write_back, data, data.clone())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if hasattr(func, "_schema") and func._schema.is_mutable:
             for index, argument in enumerate(func._schema.arguments):
                 if argument.is_write:
@@ -126,7 +127,7 @@ class Snapshot(TorchDispatchMode):
                     for tensor in filter(torch.is_tensor, tree_leaves(given)):
                         for data in self.matrices.pop(memory(tensor), []):
                             self.undo(_write_back, data, data.clone())
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _is_pythons_own(value: Any) -> bool:

@@ -18,6 +18,7 @@ from normlib.audit._trace import Call, trace
 from normlib.nn._checks import check_callable
 
 _FIGURES = ("rms", "largest", "eps_share", "cosine", "gradient")
+_CELL = "padding: 0.1em 0.5em; text-align: left; white-space: nowrap"
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,14 @@ class Survey(list[SurveyRow]):
 
     def _repr_html_(self) -> str:
         def wrap(tag: str, texts: list[str]) -> str:
-            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+            return "".join(f'<{tag} style="{_CELL}">{html.escape(text)}</{tag}>' for text in texts)
 
         (head, *lines), key = self._table()
         body = "".join(f"<tr>{wrap('td', line)}</tr>" for line in lines)
         table = f"<table><thead><tr>{wrap('th', head)}</tr></thead><tbody>{body}</tbody></table>"
         content = table + wrap("div", key) if self else repr(self)
-        return f'<div class="survey tex2jax_ignore mathjax_ignore">{content}</div>'
+        style = "font-size: 0.8em; overflow-x: auto; width: fit-content; max-width: 100%"
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{content}</div>'
 
 
 def _keys(letter: str, texts: list[str]) -> dict[str, str]:
@@ -174,7 +176,11 @@ def _problems(call: Call, figures: dict[str, Any], first: SurveyRow) -> Iterator
         yield "its input is finite, but its output holds NaN or infinity"
     if torch.finfo(torch.float16).max ** 0.5 < figures["largest"] < math.inf:
         widened = call.norm.spec.widened if call.norm.spec else None
-        note = {True: ", but it widens them first", False: ", and it does not widen them", None: ""}
+        note = {
+            True: ", but this norm widens first",
+            False: ", and this norm does not widen",
+            None: "",
+        }
         yield "its input's squares would overflow float16" + note[widened]
     if (figures["eps_share"] or 0) > 0.5:
         yield "its eps swamps its input, so it hardly normalizes"

@@ -1,3 +1,4 @@
+import functools
 import math
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normlib.nn
 from normlib import audit
+from normlib.lab.transformer import Transformer
 from tests.audit.models import branch, post, pre, stack
 from tests.audit.norms import Calls, Written
 
@@ -111,6 +113,18 @@ def test_figures_are_those_of_the_real_input(frozen):
     assert audit.survey(model, ids)[0].gradient is None
 
 
+def test_a_fused_kernel_changes_no_row():
+    def rows(fused):
+        torch.manual_seed(0)
+        norm = functools.partial(normlib.nn.RMSNorm, fused=fused)
+        model = Transformer(1, norm=norm, qk_norm=norm, rotary=True)
+        return audit.survey(model, torch.randint(96, (2, 8)), loss=lambda y: y.square().mean())
+
+    got, want = rows(True), rows(False)
+    assert [row.placement for row in got] == ["pre", "other", "other", "pre", "final"]
+    assert [row.gradient for row in got] == pytest.approx([row.gradient for row in want], rel=1e-4)
+
+
 def test_checkpointing_changes_no_row():
     model, x = stack(2), torch.randn(2, 8)
     saving = Calls(lambda x, m: checkpoint(m, x, use_reentrant=False), model)
@@ -151,8 +165,8 @@ def spoiled(norm):
     [
         (nn.RMSNorm(8, 1e-6), 1, []),
         (nn.RMSNorm(8, 1e-6), 255, []),
-        (nn.RMSNorm(8, 1e-6), 257, ["overflow float16, but it widens"]),
-        (Written(8, widen=False), 257, ["overflow float16, and it does not widen"]),
+        (nn.RMSNorm(8, 1e-6), 257, ["overflow float16, but this norm widens"]),
+        (Written(8, widen=False), 257, ["overflow float16, and this norm does not widen"]),
         (nn.RMSNorm(8, 1e-6), 1.1e-3, []),
         (nn.RMSNorm(8, 1e-6), 0.9e-3, ["eps swamps"]),
         (Written(8, 1e-6, outside=True), 0.9e-3, []),
