@@ -23,6 +23,7 @@ parts:
       - file: chapters/12-speed
       - file: chapters/13-real-models
       - file: chapters/14-porting
+      - file: chapters/15-diagnosis
   - caption: Reference
     chapters:
       - file: chapters/reference/formulas
