@@ -7,6 +7,9 @@ from urllib.parse import unquote, urldefrag
 
 import pytest
 
+import normlib
+from normlib import audit, nn
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +50,13 @@ def test_page(visit, site, name):
             assert path.is_file() and (not anchor or unquote(anchor) in anchors(path)), link
 
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_api_page_documents_every_name_and_links_to_its_source(visit):
+    page = visit("chapters/reference/api.html")
+    for module in (normlib, nn, nn.functional, audit):
+        for name in set(module.__all__) - {"functional"}:
+            assert page.locator(f"[id='{module.__name__}.{name}'] .viewcode-link").count() == 1
 
 
 def test_search_finds_partial_rms_norm(visit):
