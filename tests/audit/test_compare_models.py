@@ -9,6 +9,8 @@ from normlib import audit
 from tests.audit.models import branch, post, stack
 from tests.audit.norms import Calls, Written
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(0))
 
 

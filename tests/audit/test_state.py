@@ -17,6 +17,8 @@ from normlib import audit
 from tests.audit.models import TOOLS, stack
 from tests.audit.norms import Calls
 
+pytestmark = pytest.mark.slow
+
 each_tool = pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
 
 

@@ -14,6 +14,8 @@ from normlib import audit, nn
 from tests.audit.models import TOOLS, tiny
 from tests.nn.layers import randomize
 
+pytestmark = pytest.mark.slow
+
 PAGE = Path(__file__).parents[2] / "chapters/reference/conventions.md"
 IDS = torch.arange(1, 17).view(2, 8)
 SHAPES = [(2, 5, 16), (2, 16, 5), (2, 16, 5, 7), (2, 5, 7, 16)]

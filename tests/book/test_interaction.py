@@ -1,12 +1,14 @@
 """The figures with controls and the self-test, driven as a reader would."""
 
 import re
+import zlib
 
 import numpy as np
 import pytest
 
 import normlib
 from normlib import lab
+from tests.book.cells import ROOT, cells
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +67,10 @@ def test_picking_a_cell(visit):
 
 def test_sliding_p(visit):
     figure = visit("chapters/04-partial-rms-norm.html").locator(".playable")
-    token = np.random.default_rng(lab.seed()).normal(size=64)
+    opening = next(
+        c.source for c in cells(ROOT / "chapters/04-partial-rms-norm.ipynb") if "20_000" in c.source
+    )
+    token = np.random.default_rng(zlib.crc32(f"{lab.seed()} {opening}".encode())).normal(size=64)
     for p, k in [(0.01, 1), (0.0625, 4), (1, 64)]:
         slide(figure, "p", f"{p:g}")
         ratio = np.sqrt(np.mean(token**2) / (np.mean(token[:k] ** 2) + 1e-5))

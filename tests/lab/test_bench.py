@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from normlib.lab import bench, timing
-from normlib.lab.bench import _contestants
+from normlib.lab.bench import _contestants, _layers
 
 PAGE = Path(__file__).parents[2] / "chapters/reference/speed.md"
+pytestmark = pytest.mark.slow
 SHAPES = [(512, 768), (4096, 768), (4096, 4096)]
 
 
@@ -17,6 +18,15 @@ def test_a_small_benchmark_is_checked_saved_and_shown(device, tmp_path):
     assert record.case(8, 64, what="saved")["fused RMSNorm"] == 8 * 64 * 4 + 64 * 4 + 8 * 24
     assert {"hardware", "versions", "threads"} <= set(record.settings)
     assert all(word in record.table() for word in ("GB/s", "8x64 bfloat16", "copy", "no norm"))
+
+
+def test_the_layers_are_timed_saved_and_shown(monkeypatch, tmp_path):
+    monkeypatch.setattr(_layers, "SHAPES", [(4, 64)])
+    record = bench.Benchmark(bench.recorded().settings, [], [], _layers.time_layers(rounds=1))
+    record.save(tmp_path / "bench.json")
+    assert bench.Benchmark.load(tmp_path / "bench.json") == record
+    words = "default RMSNorm", "unfused LayerNorm", "BatchNorm2d", "textbook", "after 64 MB"
+    assert all(word in record.table() for word in words)
 
 
 @pytest.mark.parametrize(
