@@ -143,7 +143,8 @@ def seeds(ax: Axes, x: Sequence[float], runs: ArrayLike, top: float = np.inf, **
         return
     places = np.broadcast_to(np.asarray(x)[:, None], scores.shape)
     dots: dict[str, Any] = {"color": line["color"], "linestyle": "none"}
-    ax.plot(x, scores.mean(1), **line)
+    means = scores.mean(1)
+    ax.plot(x, np.where(np.isfinite(means), means.clip(max=top), means), **line)
     ax.plot(places.ravel(), scores.ravel(), marker="o", markersize=3.5, alpha=0.55, **dots)
     finite = np.isfinite(scores)
     edge: dict[str, Any] = {**dots, "transform": ax.get_xaxis_transform(), "clip_on": False}

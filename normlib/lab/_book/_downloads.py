@@ -46,8 +46,7 @@ def write(app: Any, failure: Exception | None) -> None:
     if failure or app.builder.format != "html" or not (project / "pyproject.toml").exists():
         return
     colab = out.parents[1] / "colab"
-    for stale in (out, colab):
-        shutil.rmtree(stale, ignore_errors=True)
+    shutil.rmtree(colab, ignore_errors=True)
     (wheel,) = map(
         Path, WheelBuilder(str(project)).build(directory=str(out), versions=["standard"])
     )
