@@ -73,7 +73,7 @@ _ALL = [
         "Does that ranking survive five times the steps?",
         data=data.characters,
         model=_FOUR_LAYERS,
-        arms={arm: _NORM_ARMS[arm] for arm in ("no norm, small gain", "LayerNorm", "RMSNorm")},
+        arms={arm: _NORM_ARMS[arm] for arm in ("no norm, small gain", "LayerNorm")},
         rates=[1.5e-3, 5e-3, 1.5e-2],
         batches=[8],
         steps=2250,
